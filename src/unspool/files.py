@@ -1,0 +1,101 @@
+"""Where Unspool stores things, and how it reads and writes whole files."""
+
+import codecs
+import json
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from unspool.errors import InputError, StorageError
+
+StrPath = str | os.PathLike[str]
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def home() -> Path:
+    """The folder for all that Unspool stores. It may not exist yet."""
+    chosen = os.environ.get("UNSPOOL_HOME")
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_data_path("unspool", appauthor=False)
+
+
+def decode(data: bytes, name: str) -> str:
+    """Decode text as editors save it: UTF-8, UTF-16 or UTF-32, with any kind of line end."""
+    encoding = next((found for mark, found in _MARKS if data.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and data[:200].count(0) * 4 > len(data[:200]):
+        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_bytes(path: StrPath) -> bytes:
+    try:
+        return Path(path).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_text(path: StrPath) -> str:
+    return decode(read_bytes(path), str(path))
+
+
+def parse_json(text: str, name: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{name} is not valid JSON: {error}.") from None
+
+
+def read_json(path: StrPath) -> Any:
+    return parse_json(read_text(path), str(path))
+
+
+@contextmanager
+def writing(path: StrPath) -> Iterator[None]:
+    """Turn a full or read-only disk into an error that names the place."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror or error}. Free some space or choose another place "
+            "(UNSPOOL_HOME moves all that Unspool stores)."
+        ) from error
+
+
+@contextmanager
+def atomic(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path that replaces `path` once it is whole, and is removed otherwise."""
+    target = Path(os.path.realpath(Path(path).expanduser()))
+    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with writing(path):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            yield scratch
+            with scratch.open("rb+") as file:
+                os.fsync(file.fileno())
+            scratch.replace(target)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+
+
+def write_text(path: StrPath, text: str) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
