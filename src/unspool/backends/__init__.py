@@ -1,0 +1,1 @@
+"""What does the arithmetic. Each backend implements `base.Backend`."""

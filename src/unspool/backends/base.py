@@ -1,0 +1,94 @@
+"""The contract between the engine and a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool.backends.tokenizer import Tokenizer
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Info:
+    """What a loaded model is, and how its cache is sized."""
+
+    path: Path
+    architecture: str
+    trained_context: int | None
+    context: int
+    """Tokens that one sequence may hold."""
+    cache_tokens: int
+    """Cells in the pool that all sequences share. At least `context`."""
+    max_sequences: int
+    batch_size: int
+    threads: int
+    can_shift: bool
+    gpu_layers: int = 0
+    template: str | None = None
+    recommended: Mapping[str, Any] = field(default_factory=dict)
+    """The publisher's sampling options."""
+
+
+class Chunk(NamedTuple):
+    """Tokens to add to one sequence, which holds exactly `start` tokens so far."""
+
+    sequence: int
+    tokens: Sequence[int]
+    start: int
+    outputs: int
+    """How many of the last tokens need logits."""
+
+
+class Interrupted(Exception):
+    """`forward` gave up because `interrupt` was called."""
+
+
+class Backend(ABC):
+    """A model and its pool of cells. One thread calls it; only `interrupt` may come from another.
+
+    Sequences are numbered from 0 to `max_sequences - 1`. The caller counts cells and never asks for more
+    than the pool holds. A method that returns False has declined: its sequence must then be cleared.
+    """
+
+    info: Info
+    tokenizer: Tokenizer
+
+    @abstractmethod
+    def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        """Evaluate at most `batch_size` tokens, one chunk a sequence.
+
+        Returns an array of (outputs, vocabulary) for each chunk, read-only and valid until the next call of
+        any method. After an exception, any part of the chunks may have been added.
+        """
+
+    @abstractmethod
+    def copy(self, source: int, target: int, length: int) -> bool:
+        """Let the empty `target` share the first `length` cells of `source`."""
+
+    @abstractmethod
+    def truncate(self, sequence: int, length: int) -> bool:
+        """Keep the first `length` cells. Never declines 0."""
+
+    @abstractmethod
+    def shift(self, sequence: int, start: int, end: int) -> bool:
+        """Remove cells `start` to `end` and renumber those after them, which must not be shared."""
+
+    @abstractmethod
+    def save(self, sequence: int) -> bytes:
+        """A sequence's cells, for `load` on the same model with the same settings."""
+
+    @abstractmethod
+    def load(self, sequence: int, state: bytes) -> bool:
+        """Fill an empty sequence with cells of its own."""
+
+    def interrupt(self) -> None:  # noqa: B027 (a backend need not support it)
+        """Ask a running `forward` to raise `Interrupted`. It may finish instead."""
+
+    @abstractmethod
+    def close(self) -> None: ...

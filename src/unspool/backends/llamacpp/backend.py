@@ -1,0 +1,148 @@
+"""The backend contract on one llama.cpp context."""
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits
+from unspool.backends.llamacpp import native
+from unspool.backends.llamacpp.native import lib
+from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
+from unspool.errors import BackendError
+
+_ABORTED = 2
+_SHORTEST_INTERRUPTIBLE = 32  # tokens
+
+# llama.cpp asks "stop?" at every node of the graph. C's strlen of a one-byte flag answers without the GIL.
+_strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)).strlen, ctypes.c_void_p)
+
+
+class LlamaBackend(Backend):
+    tokenizer: LlamaTokenizer
+
+    def __init__(self, model: Any, info: Info, *, stateful: bool, flash_attention: bool | None) -> None:
+        self.tokenizer = LlamaTokenizer(model)
+        self._model = model
+        self._stateful = stateful
+        self._sliding_window = lib.llama_model_n_swa(model)
+        self._stop = ctypes.create_string_buffer(2)
+        self._interruptible = False
+        self._spare = info.max_sequences  # one sequence and one cell more than the engine uses: see `save`
+        self._unrotated: set[int] = set()
+        self._context = native.new_context(
+            model,
+            n_ctx=max(info.cache_tokens + 1, 256),
+            n_batch=max(info.batch_size, self._spare + 1),  # llama.cpp aborts with fewer outputs than sequences
+            n_ubatch=max(min(info.batch_size, 512), self._spare + 1),
+            n_seq_max=self._spare + 1,
+            n_threads=info.threads,
+            n_threads_batch=info.threads,
+            flash_attn_type=-1 if flash_attention is None else int(flash_attention),
+            kv_unified=True,
+            swa_full=True,
+            no_perf=True,
+            op_offload=info.gpu_layers > 0,
+            abort_callback=ctypes.cast(_strlen, lib.ggml_abort_callback),
+            abort_callback_data=ctypes.addressof(self._stop),
+        )
+        self._memory = lib.llama_get_memory(self._context)
+        self._batch = lib.llama_batch_ext_init(self._context)
+        self.info = replace(info, can_shift=info.can_shift and bool(lib.llama_memory_can_shift(self._memory)))
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        batch, position = self._batch, (lib.llama_pos * 4)()
+        lib.llama_batch_ext_clear(batch)
+        count = 0
+        for chunk in chunks:
+            first_output = chunk.start + len(chunk.tokens) - chunk.outputs
+            for at, token in enumerate(chunk.tokens, chunk.start):
+                if lib.llama_batch_ext_add_token(batch, chunk.sequence, token) < 0:
+                    raise BackendError(f"llama.cpp refused token {token} as entry {count} of a batch.")
+                position[0] = at
+                lib.llama_batch_ext_set_pos(batch, count, position)
+                if at >= first_output:
+                    lib.llama_batch_ext_set_output_logits(batch, count, True)
+                count += 1
+        self._process(count)
+        rows = sum(chunk.outputs for chunk in chunks)
+        logits = np.empty((0, self.tokenizer.size), np.float32)
+        if rows:
+            address = ctypes.addressof(lib.llama_get_logits(self._context).contents)
+            buffer = (ctypes.c_float * (rows * self.tokenizer.size)).from_address(address)
+            logits = np.frombuffer(buffer, np.float32).reshape(rows, -1)
+            logits.flags.writeable = False
+        results, row = [], 0
+        for chunk in chunks:
+            results.append(logits[row : row + chunk.outputs])
+            row += chunk.outputs
+        return results
+
+    def _process(self, count: int) -> None:
+        self._stop[0] = b"\0"
+        # Giving up halfway through a pending rotation, or a recurrent update, would spoil cells.
+        self._interruptible = count >= _SHORTEST_INTERRUPTIBLE and not self._unrotated and not self._stateful
+        code = lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        self._interruptible = False
+        if code == _ABORTED:
+            raise Interrupted
+        if code:
+            raise BackendError(f"llama.cpp failed to evaluate a batch (code {code}): {native.complaint()}.")
+        self._unrotated.clear()
+
+    def interrupt(self) -> None:
+        if self._interruptible:
+            self._stop[0] = b"\1"
+
+    def _can_resume(self, sequence: int, length: int) -> bool:
+        """Whether the cells that position `length` attends to are all still there."""
+        if self._stateful:
+            return bool(lib.llama_memory_seq_pos_max(self._memory, sequence) == length - 1)
+        if self._sliding_window:
+            return bool(
+                0 <= lib.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - self._sliding_window + 1)
+            )
+        return True
+
+    def copy(self, source: int, target: int, length: int) -> bool:
+        if not self._can_resume(source, length):
+            return False
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        if source in self._unrotated:
+            self._unrotated.add(target)
+        return True
+
+    def truncate(self, sequence: int, length: int) -> bool:
+        if length and not self._can_resume(sequence, length):
+            return False
+        return bool(lib.llama_memory_seq_rm(self._memory, sequence, length, -1))
+
+    def shift(self, sequence: int, start: int, end: int) -> bool:
+        if not self.info.can_shift or not lib.llama_memory_seq_rm(self._memory, sequence, start, end):
+            return False
+        lib.llama_memory_seq_add(self._memory, sequence, end, -1, start - end)
+        self._unrotated.add(sequence)
+        return True
+
+    def save(self, sequence: int) -> bytes:
+        if sequence in self._unrotated:  # shifted keys are rotated only by the next evaluation
+            self.forward([Chunk(self._spare, [0], 0, 0)])
+            self.truncate(self._spare, 0)
+        size = lib.llama_state_seq_get_size(self._context, sequence)
+        buffer = (ctypes.c_uint8 * size)()
+        written = lib.llama_state_seq_get_data(self._context, buffer, size, sequence)
+        return ctypes.string_at(buffer, written) if written < 2**31 else bytes(buffer)
+
+    def load(self, sequence: int, state: bytes) -> bool:
+        data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
+        return bool(lib.llama_state_seq_set_data(self._context, data, len(state), sequence))
+
+    def close(self) -> None:
+        if self._model is not None:
+            self.tokenizer.close()
+            lib.llama_batch_ext_free(self._batch)
+            lib.llama_free(self._context)
+            lib.llama_model_free(self._model)
+            self._model = None

@@ -1,0 +1,152 @@
+"""Read and check a GGUF file's header before llama.cpp sees it.
+
+The `gguf` package's reader takes seconds on a large vocabulary; this one steps over arrays.
+"""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unspool.errors import ModelError
+
+MAGIC = b"GGUF"
+SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})\.gguf")
+_SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_STRING, _ARRAY = 8, 9
+_LONGEST_KEPT_ARRAY = 1024
+
+
+@dataclass(frozen=True)
+class Header:
+    paths: tuple[Path, ...]
+    """The file, or all parts of a split one."""
+    metadata: dict[str, Any]
+    tensors: frozenset[str]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.paths)
+
+    def number(self, key: str, default: int = 0) -> int:
+        """One of the architecture's whole numbers; the largest, if it differs by layer."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        value = max(value, default=None) if isinstance(value, tuple) else value
+        return value if isinstance(value, int) else default
+
+    @property
+    def cell_bytes(self) -> int:
+        """An upper bound on the 16-bit keys and values of one token."""
+        heads = self.number("attention.head_count")
+        width = self.number("embedding_length") // heads if heads else 0
+        both = self.number("attention.key_length", width) + self.number("attention.value_length", width)
+        return 2 * self.number("block_count") * self.number("attention.head_count_kv", heads) * both
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.at = len(MAGIC)
+
+    def take(self, code: str) -> tuple[Any, ...]:
+        values = struct.unpack_from("<" + code, self.data, self.at)
+        self.at += struct.calcsize("<" + code)
+        return values
+
+    def string(self) -> str:
+        (length,) = self.take("Q")
+        return str(self.take(f"{length}s")[0].decode(errors="replace"))
+
+    def value(self) -> Any:
+        (kind,) = self.take("I")
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            return self.take(_SCALARS[kind])[0]
+        kind, count = self.take("IQ")
+        if kind == _STRING:
+            unpack, data, at = struct.Struct("<Q").unpack_from, self.data, self.at
+            for _ in range(count):
+                at += 8 + unpack(data, at)[0]
+            self.at = at
+        elif count <= _LONGEST_KEPT_ARRAY:
+            return self.take(f"{count}{_SCALARS[kind]}")
+        else:
+            self.at += count * struct.calcsize(_SCALARS[kind])
+        return None
+
+
+def is_gguf(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def read_header(path: Path) -> Header:
+    """The header of a GGUF file, given it or any of its parts."""
+    first = _read_part(path)
+    count = first.metadata.get("split.count", 1)
+    if not isinstance(count, int) or count <= 1:
+        return first
+    name = SPLIT_NAME.fullmatch(path.name)
+    if name is None:
+        raise ModelError(f"{path} is one of {count} parts. Name them like model-00001-of-{count:05}.gguf.")
+    parts = []
+    for index in range(1, count + 1):
+        part = path.with_name(f"{name['stem']}-{index:05}-of-{count:05}.gguf")
+        if not part.exists():
+            raise ModelError(f"Part {index} of {count} is missing: {part}. Put all parts in one folder.")
+        parts.append(first if part == path else _read_part(part))
+    tensors = frozenset(tensor for part in parts for tensor in part.tensors)
+    return Header(tuple(part.paths[0] for part in parts), parts[0].metadata, tensors)
+
+
+def _read_part(path: Path) -> Header:
+    if not is_gguf(path):
+        raise ModelError(
+            f"{path} is not a GGUF file: it does not start with 'GGUF'. Pass a GGUF file, "
+            "a Hugging Face model's folder, or a hub name."
+        )
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        try:
+            metadata, tensors, end = _parse(_Reader(data), path)
+        except (struct.error, KeyError, OverflowError, TypeError, ZeroDivisionError):
+            raise ModelError(f"{path} is truncated or damaged: its header cannot be read. Fetch it again.") from None
+        if end > len(data):
+            raise ModelError(f"{path} is truncated: it has {len(data):,} bytes of {end:,}. Fetch it again.")
+    return Header((path,), metadata, frozenset(tensors))
+
+
+def _parse(reader: _Reader, path: Path) -> tuple[dict[str, Any], list[str], int]:
+    version, tensor_count, key_count = reader.take("IQQ")
+    if version not in (2, 3):
+        raise ModelError(f"{path} is GGUF version {version}, but only 2 and 3 can be read. Fetch a current file.")
+    metadata = {reader.string(): reader.value() for _ in range(key_count)}
+    names, last = [], (0, 0, 0)
+    for _ in range(tensor_count):
+        names.append(reader.string())
+        shape = reader.take(f"{reader.take('I')[0]}Q")
+        kind, offset = reader.take("IQ")
+        last = max(last, (offset, kind, math.prod(shape)))
+    if not names:
+        return metadata, names, reader.at
+    offset, kind, elements = last
+    start = reader.at + -reader.at % metadata.get("general.alignment", 32)
+    return metadata, names, start + offset + _tensor_bytes(kind, elements)
+
+
+def _tensor_bytes(kind: int, elements: int) -> int:
+    from gguf.constants import GGML_QUANT_SIZES
+
+    sizes: dict[Any, tuple[int, int]] = GGML_QUANT_SIZES
+    block, size = sizes.get(kind, (1, 0))  # llama.cpp checks the kinds that are newer than this table
+    return elements // block * size

@@ -1,0 +1,93 @@
+"""The native library: starting it, hearing its complaints, and loading weights."""
+
+import ctypes
+import logging
+import os
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from unspool.errors import ModelError
+
+try:
+    from llama_cpp import llama_cpp as _bindings
+except (ImportError, OSError, RuntimeError) as error:
+    raise ModelError(
+        f"llama.cpp cannot be started: {error}. Reinstall it: pip install --force-reinstall llama-cpp-python"
+    ) from error
+
+lib: Any = _bindings
+
+_ERROR_LEVEL = 4
+_GPU_KINDS = (1, 2)  # dedicated, integrated
+_log = logging.getLogger("unspool.llama")
+_complaints: deque[str] = deque(maxlen=3)
+
+
+def _hear(level: int, text: bytes, _: object) -> None:
+    line = text.decode(errors="replace").strip()
+    if level == _ERROR_LEVEL:
+        _complaints.append(line)
+    _log.debug("%s", line)
+
+
+log_callback = lib.llama_log_callback(_hear)
+lib.llama_log_set(log_callback, None)
+lib.llama_backend_init()
+
+
+def complaint() -> str:
+    """What llama.cpp last logged as an error. Reading forgets it."""
+    said = "; ".join(_complaints)
+    _complaints.clear()
+    return said or "it gave no reason"
+
+
+def gpu_memory() -> list[int]:
+    """Free bytes on each GPU that this build can use."""
+    if not lib.llama_supports_gpu_offload():
+        return []
+    from llama_cpp._ggml import libggml
+
+    # Windows does not look through a library's dependencies for a symbol.
+    base = ctypes.CDLL(str(Path(libggml._name).with_name("ggml-base.dll"))) if os.name == "nt" else libggml
+    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    found = []
+    for index in range(libggml.ggml_backend_dev_count()):
+        device = ctypes.c_void_p(libggml.ggml_backend_dev_get(ctypes.c_size_t(index)))
+        if base.ggml_backend_dev_type(device) in _GPU_KINDS:
+            free, total = ctypes.c_size_t(), ctypes.c_size_t()
+            base.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+            found.append(free.value)
+    return found
+
+
+def load_model(paths: Sequence[Path], **fields: Any) -> Any:
+    """Load weights, with `fields` set in llama.cpp's model parameters."""
+    params = lib.llama_model_default_params()
+    for name, value in fields.items():
+        setattr(params, name, value)
+    _complaints.clear()
+    names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
+    model = lib.llama_model_load_from_splits(names, len(paths), params)
+    if not model:
+        raise ModelError(
+            f"llama.cpp cannot load {paths[0]}: {complaint()}. The file may be damaged, too large for this "
+            "machine, or newer than the installed llama-cpp-python."
+        )
+    return model
+
+
+def new_context(model: Any, **fields: Any) -> Any:
+    """Create a pool of cells, with `fields` set in llama.cpp's context parameters."""
+    params = lib.llama_context_default_params()
+    for name, value in fields.items():
+        setattr(params, name, value)
+    _complaints.clear()
+    context = lib.llama_init_from_model(model, params)
+    if not context:
+        raise ModelError(
+            f"llama.cpp cannot make a cache of {params.n_ctx} tokens: {complaint()}. Lower context or gpu_layers."
+        )
+    return context

@@ -1,0 +1,64 @@
+"""llama.cpp's tokenizer."""
+
+import ctypes
+import threading
+from typing import Any
+
+from unspool.backends.llamacpp.native import lib
+from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import InputError, ModelClosed
+
+_CONTROL = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+_MARKER = _CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
+
+
+class LlamaTokenizer(Tokenizer):
+    def __init__(self, model: Any) -> None:
+        vocab = self._vocab = lib.llama_model_get_vocab(model)
+        self._lock = threading.Lock()  # so that the vocabulary is never freed during a call
+        self._known: dict[int, bytes] = {}
+        self.size = lib.llama_vocab_n_tokens(vocab)
+        self.start, self.end, turn_end = (
+            token if 0 <= token < self.size else None
+            for token in (lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab), lib.llama_vocab_eot(vocab))
+        )
+        self.adds_start = bool(lib.llama_vocab_get_add_bos(vocab)) and self.start is not None
+        attribute = lib.llama_vocab_get_attr
+        special = {token: kind for token in range(self.size) if (kind := attribute(vocab, token)) & _MARKER}
+        self.markers = {text: token for token in special if (text := self.decode([token]))}
+        self.ends = frozenset(
+            token
+            for token in (*special, self.end, turn_end)
+            if token is not None and lib.llama_vocab_is_eog(vocab, token)
+        )
+        self.controls = frozenset(token for token, kind in special.items() if kind & _CONTROL or token in self.ends)
+
+    def close(self) -> None:
+        with self._lock:
+            self._vocab = None
+
+    def _open(self) -> Any:
+        if self._vocab is None:
+            raise ModelClosed("The model is closed. Load it again.")
+        return self._vocab
+
+    def piece(self, token: int) -> bytes:
+        known = self._known.get(token)
+        if known is None:
+            if not 0 <= token < self.size:
+                raise InputError(f"Token {token} is outside the vocabulary, whose ids are 0 to {self.size - 1}.")
+            with self._lock:
+                length = -lib.llama_token_to_piece(self._open(), token, None, 0, 0, True)
+                buffer = ctypes.create_string_buffer(length)
+                lib.llama_token_to_piece(self._open(), token, buffer, length, 0, True)
+            known = self._known[token] = buffer.raw
+        return known
+
+    def _encode(self, text: str) -> list[int]:
+        data = text.encode()
+        count = -(len(data) + 8)
+        with self._lock:
+            while count < 0:  # a negative count is the room that is needed
+                tokens = (ctypes.c_int32 * -count)()
+                count = lib.llama_tokenize(self._open(), data, len(data), tokens, len(tokens), False, True)
+        return tokens[:count]
