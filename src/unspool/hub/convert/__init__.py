@@ -1,0 +1,94 @@
+"""Safetensors to GGUF, without torch."""
+
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import gguf
+
+from unspool import files
+from unspool.backends.llamacpp import trial
+from unspool.errors import ModelError
+from unspool.hub import kinds
+from unspool.hub.convert import verify, writer
+from unspool.hub.convert.architectures import ARCHITECTURES, Architecture
+from unspool.hub.convert.checkpoint import Checkpoint
+from unspool.hub.convert.vocabulary import read_vocabulary
+
+_DIRECT = ("Q8_0", "F16", "BF16", "F32")
+_QUANTISED = (
+    "Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1", "Q5_K_S", "Q5_K_M",
+    "Q6_K", "IQ4_NL", "IQ4_XS",
+)  # fmt: skip
+_RECOMMENDED = {
+    "temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"
+}  # fmt: skip
+
+logging.getLogger("gguf").setLevel(logging.ERROR)
+
+
+def check(folder: Path, name: str, tag: str) -> Architecture:
+    """Refuse what config.json alone shows to be unconvertible."""
+    if tag not in (*_DIRECT, *_QUANTISED):
+        raise ModelError(
+            f"{tag} is not a format that Unspool can make. Choose one of: {', '.join(_DIRECT + _QUANTISED)}."
+        )
+    checkpoint = Checkpoint(folder, name)
+    kinds.require_causal(name, checkpoint.config)
+    kind = checkpoint.config.get("model_type")
+    if not isinstance(kind, str) or kind not in ARCHITECTURES:
+        kinds.require_no_code(name, checkpoint.config)
+        raise checkpoint.refuse(f"its architecture is {kind!r}, and Unspool converts {', '.join(ARCHITECTURES)}")
+    if checkpoint.config.get("quantization_config"):
+        raise checkpoint.refuse("its weights are already quantised for another runtime")
+    with _understood(checkpoint):
+        architecture = ARCHITECTURES[kind](checkpoint)
+        architecture.describe(gguf.GGUFWriter(None, "check"))
+    return architecture
+
+
+def convert(folder: Path, name: str, tag: str, target: Path) -> Path | None:
+    """Write `target`, whole or not at all. Returns the image projector written beside it, if the model has one."""
+    architecture = check(folder, name, tag)
+    print(f"Converting {name} to {tag}. This happens once.", file=sys.stderr)
+    with files.atomic(target) as scratch, _understood(architecture.checkpoint):
+        if tag in _DIRECT:
+            _write(architecture, tag, scratch)
+        else:
+            wide = scratch.with_name(scratch.name + "-f16")
+            try:
+                _write(architecture, "F16", wide)
+                trial.quantise(wide, scratch, tag)
+            finally:
+                wide.unlink(missing_ok=True)
+    return None
+
+
+@contextmanager
+def _understood(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+        raise checkpoint.refuse(f"its files lack a setting or hold an unusable one ({error!r})") from error
+
+
+def _write(architecture: Architecture, tag: str, path: Path) -> None:
+    checkpoint = architecture.checkpoint
+    tensors = architecture.tensors()
+    size = {tensor.name: tensor for tensor in tensors}["token_embd.weight"].shape[0]
+    vocabulary = read_vocabulary(checkpoint)
+    if max(vocabulary.tokens) >= size:
+        raise checkpoint.refuse(f"its tokenizer has {max(vocabulary.tokens) + 1} tokens, but its weights only {size}")
+    header = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture.arch])
+    header.add_name(Path(checkpoint.name).name)
+    header.add_file_type(gguf.LlamaFileType["ALL_F32" if tag == "F32" else f"MOSTLY_{tag}"])
+    header.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    architecture.describe(header)
+    vocabulary.write(header, size, verify.choose_splitter(checkpoint, vocabulary, size, path))
+    for key, value in checkpoint.settings("generation_config.json").items():
+        if key in _RECOMMENDED and isinstance(value, int | float):
+            add = header.add_int32 if key == "top_k" else header.add_float32
+            add(f"general.sampling.{_RECOMMENDED[key]}", value)  # type: ignore[arg-type]
+    writer.write(header, tensors, gguf.GGMLQuantizationType[tag], path, "Converting")

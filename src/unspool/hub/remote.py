@@ -1,0 +1,62 @@
+"""The Hugging Face hub, with its failures put into words."""
+
+import errno
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+
+from unspool import files
+from unspool.errors import ModelError
+
+_PATIENCE = 30  # seconds, for the list of files
+_DISK_TROUBLE = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EDQUOT, errno.EFBIG)
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise ModelError(
+            f"{repo} is gated. Accept its terms on its hub page, then log in with `hf auth login` or set HF_TOKEN."
+        ) from None
+    except errors.HfHubHTTPError as error:
+        status = error.response.status_code
+        if status in (401, 403, 404):
+            raise ModelError(
+                f"There is no folder {repo}, and the hub has no such model or does not let you have it (HTTP "
+                f"{status}). Check the name; for a private or gated model, log in with `hf auth login` or set HF_TOKEN."
+            ) from None
+        trouble = "is limiting your requests" if status == 429 else "has a problem"
+        raise ModelError(f"The hub {trouble} (HTTP {status}), so {repo} cannot be fetched. Try again later.") from None
+    except Exception as error:  # the client lets its HTTP library's own errors through
+        if isinstance(error, OSError) and error.errno in _DISK_TROUBLE:
+            raise
+        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error) or type(error).__name__
+        raise ModelError(
+            f"{repo} is not on this machine, and the hub cannot be reached ({reason}). Check the network "
+            "connection and try again, or pass a local file or folder."
+        ) from error
+
+
+def list_files(repo: str) -> tuple[list[str], str | None]:
+    """A repository's files, and the commit that they belong to."""
+    with _explained(repo):
+        info = huggingface_hub.model_info(repo, timeout=_PATIENCE)
+    return [sibling.rfilename for sibling in info.siblings or ()], info.sha
+
+
+def download(repo: str, revision: str | None, names: Iterable[str], folder: Path) -> None:
+    """Each file appears whole or not at all."""
+    with files.writing(folder), _explained(repo):
+        for name in names:
+            huggingface_hub.hf_hub_download(repo, name, revision=revision, local_dir=folder)
+
+
+def shared_snapshot(repo: str) -> Path | None:
+    """The folder that other Hugging Face tools have downloaded, if any. It may be incomplete."""
+    config = huggingface_hub.try_to_load_from_cache(repo, "config.json")
+    return Path(config).parent if isinstance(config, str) else None

@@ -1,0 +1,144 @@
+"""From what a user calls a model to files on this machine, fetching and converting if need be."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from unspool import files
+from unspool.errors import ModelError
+from unspool.hub import names
+from unspool.hub.names import Name
+from unspool.hub.store import UNTAGGED, Shelf, Stored
+
+_DEFAULT_TAG = "Q8_0"
+_SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", ".tiktoken")
+_WHOLE = ".whole"  # marks a finished download of a checkpoint
+
+
+def gguf_for(name: Name) -> Stored:
+    place, tag = name
+    if isinstance(place, Path):
+        return _local(place, tag) if place.is_dir() else Stored(str(place), "", place)
+    shelf = Shelf(place)
+    if stored := shelf.find(tag or UNTAGGED):
+        return stored
+    with shelf.locked():
+        return shelf.find(tag or UNTAGGED) or shelf.record(tag or UNTAGGED, _fetch(place, tag, shelf))
+
+
+def folder_for(name: Name, *, code: bool = False) -> Path:
+    """A Hugging Face folder, for a backend that reads it as it is. With `code`, its Python files too."""
+    place, tag = name
+    if tag or (isinstance(place, Path) and not place.is_dir()):
+        raise ModelError(f"{place}: GGUF files and quantisation tags need the llama.cpp backend. Leave backend out.")
+    if isinstance(place, Path):
+        _require_safetensors(str(place), _listing(place))
+        return place
+    from unspool.hub import remote
+
+    shelf = Shelf(place)
+    if not code and (found := _checkpoint_at_hand(place, shelf)):
+        return found
+    with shelf.locked():
+        return _download_checkpoint(place, shelf, *remote.list_files(place), code=code)
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return sorted(path.name for path in folder.iterdir() if path.is_file())
+    except OSError as error:
+        raise ModelError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None
+
+
+def _local(folder: Path, tag: str | None) -> Stored:
+    listing = _listing(folder)
+    if chosen := _ready_made(str(folder), listing, tag):
+        projector = names.choose_projector(listing)
+        return Stored(str(folder), tag or "", folder / chosen, folder / projector if projector else None)
+    _require_safetensors(str(folder), listing)
+    sources = [folder / file for file in listing if file.endswith((".safetensors", *_SIDE_FILES))]
+    state = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
+    shelf = Shelf(f"local-{hashlib.sha256(repr(state).encode()).hexdigest()[:16]}")
+    if stored := shelf.find(tag or _DEFAULT_TAG):
+        return stored
+    with shelf.locked():
+        return _converted(str(folder), folder, tag, shelf)
+
+
+def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
+    chosen = names.choose_gguf(listing, tag)
+    if chosen is None and names.gguf_models(listing) and not _weights(listing):
+        raise ModelError(f"{name} has no {tag} file. It has: {', '.join(names.gguf_models(listing))}.")
+    return chosen
+
+
+def _fetch(repo: str, tag: str | None, shelf: Shelf) -> Stored:
+    from unspool.hub import convert, remote
+
+    if folder := _checkpoint_at_hand(repo, shelf):
+        return _converted(repo, folder, tag, shelf)
+    listing, revision = remote.list_files(repo)
+    if chosen := _ready_made(repo, listing, tag):
+        projector = names.choose_projector(listing)
+        remote.download(repo, revision, [*names.parts_of(chosen), *filter(None, [projector])], shelf.downloads)
+        label = tag or Path(chosen).stem
+        return Stored(repo, label, shelf.downloads / chosen, shelf.downloads / projector if projector else None)
+    _require_safetensors(repo, listing)
+    remote.download(repo, revision, ["config.json"], shelf.downloads)
+    convert.check(shelf.downloads, repo, tag or _DEFAULT_TAG)  # before the weights, which may be huge
+    return _converted(repo, _download_checkpoint(repo, shelf, listing, revision), tag, shelf)
+
+
+def _converted(name: str, folder: Path, tag: str | None, shelf: Shelf) -> Stored:
+    from unspool.hub import convert
+
+    tag = tag or _DEFAULT_TAG
+    if stored := shelf.find(tag):
+        return stored
+    target = shelf.folder / f"{tag}.gguf"
+    return shelf.record(tag, Stored(name, tag, target, convert.convert(folder, name, tag, target)))
+
+
+def _weights(listing: Iterable[str]) -> list[str]:
+    """Some repositories hold their weights twice; the files that transformers reads start with "model"."""
+    return [file for file in listing if file.startswith("model") and file.endswith(".safetensors") and "/" not in file]
+
+
+def _require_safetensors(name: str, listing: list[str]) -> None:
+    if not _weights(listing) and any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) for file in listing):
+        raise ModelError(
+            f"{name} has only pickled weights, which can run code when read, so Unspool never opens them. "
+            "Choose a repository with safetensors or GGUF files."
+        )
+    if not _weights(listing) or "config.json" not in listing:
+        raise ModelError(f"{name} holds no model: it needs a GGUF file, or config.json and model.safetensors.")
+
+
+def _download_checkpoint(
+    repo: str, shelf: Shelf, listing: list[str], revision: str | None, *, code: bool = False
+) -> Path:
+    from unspool.hub import remote
+
+    _require_safetensors(repo, listing)
+    endings = (*_SIDE_FILES, ".py") if code else _SIDE_FILES
+    side_files = [file for file in listing if "/" not in file and file.endswith(endings)]
+    remote.download(repo, revision, [*side_files, *_weights(listing)], shelf.downloads)
+    files.write_text(shelf.downloads / _WHOLE, "")
+    return shelf.downloads
+
+
+def _checkpoint_at_hand(repo: str, shelf: Shelf) -> Path | None:
+    from unspool.hub import remote
+
+    if (shelf.downloads / _WHOLE).exists():
+        return shelf.downloads
+    folder = remote.shared_snapshot(repo)
+    if folder is None:
+        return None
+    try:
+        shards = set(json.loads((folder / "model.safetensors.index.json").read_bytes())["weight_map"].values())
+    except (OSError, ValueError, KeyError):
+        shards = {"model.safetensors"}
+    needed = [*shards, "tokenizer.json", "tokenizer_config.json"]
+    return folder if all((folder / file).exists() for file in needed) else None

@@ -1,0 +1,82 @@
+"""The models that Unspool keeps: one folder a source, with a small record for each finished model."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from unspool import files
+from unspool.hub.names import parts_of
+
+_VERSION = 1
+UNTAGGED = "default"
+
+
+@dataclass(frozen=True)
+class Stored:
+    name: str
+    tag: str
+    path: Path
+    projector: Path | None = None
+
+
+class Shelf:
+    """All that is kept for one repository or local folder."""
+
+    def __init__(self, key: str) -> None:
+        self.folder = files.home() / "models" / key.replace("/", "--")
+        self.downloads = self.folder / "source"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Wait for any other process that is working here, and clear away what a killed one left."""
+        from filelock import FileLock
+
+        lock = FileLock(self.folder.with_name(self.folder.name + ".lock"))
+        with files.writing(self.folder):
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        try:
+            for leftover in self.folder.glob(".*.partial*"):
+                leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def find(self, tag: str) -> Stored | None:
+        try:
+            record = json.loads((self.folder / f"{tag}.json").read_bytes())
+            projector = self.folder / record["projector"] if record["projector"] else None
+            stored = Stored(record["name"], record["tag"], self.folder / record["file"], projector)
+            return stored if record["version"] == _VERSION and stored.path.exists() else None
+        except (OSError, ValueError, KeyError, TypeError):  # the record is only an index, and is written again
+            return None
+
+    def record(self, tag: str, stored: Stored) -> Stored:
+        projector = stored.projector and stored.projector.relative_to(self.folder).as_posix()
+        file = stored.path.relative_to(self.folder).as_posix()
+        record = {"version": _VERSION, "name": stored.name, "tag": stored.tag, "file": file, "projector": projector}
+        files.write_text(self.folder / f"{tag}.json", json.dumps(record))
+        return stored
+
+    def models(self) -> list[Stored]:
+        found = (self.find(record.stem) for record in sorted(self.folder.glob("*.json")))
+        return list({stored.path: stored for stored in found if stored}.values())
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+
+    def remove(self, stored: Stored | None = None) -> None:
+        """Remove one model, or everything. The downloads go with the last model."""
+        with self.locked(), files.writing(self.folder):
+            if stored is not None:
+                for part in parts_of(stored.path.name):
+                    stored.path.with_name(part).unlink(missing_ok=True)
+            if stored is None or not self.models():
+                shutil.rmtree(self.folder)
+
+
+def shelves() -> list[Shelf]:
+    return [Shelf(folder.name) for folder in sorted((files.home() / "models").glob("*")) if folder.is_dir()]
