@@ -1,0 +1,19 @@
+"""Sampling as small stages that compose. See docs/sampling.md."""
+
+from unspool.params import param
+from unspool.sampling.candidates import Candidates
+from unspool.sampling.sampler import Sampler
+from unspool.sampling.stage import Stage, Step
+from unspool.sampling.stages.adaptive import AdaptiveP, Mirostat
+from unspool.sampling.stages.bias import LogitBias
+from unspool.sampling.stages.penalties import DRY, FrequencyPenalty, NoRepeatNGram, PresencePenalty, RepetitionPenalty
+from unspool.sampling.stages.temperature import DynamicTemperature, Temperature
+from unspool.sampling.stages.truncation import XTC, Epsilon, Eta, MinP, TailFree, TopA, TopK, TopNSigma, TopP, Typical
+from unspool.sampling.transforms import END, REDRAW, EndOn, MinTokens
+
+__all__ = [
+    "DRY", "END", "REDRAW", "XTC", "AdaptiveP", "Candidates", "DynamicTemperature", "EndOn", "Epsilon", "Eta",
+    "FrequencyPenalty", "LogitBias", "MinP", "MinTokens", "Mirostat", "NoRepeatNGram", "PresencePenalty",
+    "RepetitionPenalty", "Sampler", "Stage", "Step", "TailFree", "Temperature", "TopA", "TopK", "TopNSigma", "TopP",
+    "Typical", "param",
+]  # fmt: skip

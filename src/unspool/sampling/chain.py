@@ -1,0 +1,217 @@
+"""One sequence's way from logits to a token: masks, stages, the draw, transforms, and the state they keep."""
+
+import copy
+import math
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import SamplingError
+from unspool.sampling.candidates import Candidates, Floats, Ids
+from unspool.sampling.constraints import Constraint
+from unspool.sampling.draw import draw
+from unspool.sampling.sampler import Sampler
+from unspool.sampling.stage import Step, name_of
+from unspool.sampling.structure import Structure
+from unspool.sampling.transforms import END, REDRAW, Transform, Verdict, for_reply
+
+Trace = list[tuple[str, Candidates]]
+"""What was left after each rule, by its name. The first entry is the model's own distribution."""
+
+
+class Pick(NamedTuple):
+    token: int | None
+    """None if a transform ended the reply."""
+    trace: Trace
+
+
+class NothingLeft(SamplingError):
+    """Every token is masked."""
+
+
+class Chain:
+    def __init__(
+        self,
+        sampler: Sampler,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        seed: int,
+        ends: frozenset[int],
+        ignore_ends: bool = False,
+        transforms: Iterable[Transform] = (),
+        constraint: Constraint | None = None,
+    ) -> None:
+        self.seed = seed
+        self.ends = ends
+        self._stages = [stage for stage in sampler if not stage.is_off]
+        for stage in self._stages:
+            stage.check(tokenizer)
+        self._tokenizer = tokenizer
+        self._ignored = np.array(sorted(ends)) if ignore_ends and ends else None
+        self._transforms = for_reply(transforms, len(prompt), ends)
+        self._constraint = constraint
+        self._structure = Structure(tokenizer, prompt)
+        self._tokens: Ids = np.array([*prompt, 0], np.int64)  # grows by doubling
+        self._prompt_length = len(prompt)
+        self._states: list[list[Any]] = [[stage.initial() for stage in self._stages]]  # before each position
+        self._vetoed: dict[int, list[int]] = {}
+
+    @property
+    def position(self) -> int:
+        return len(self._states) - 1
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether a constraint allows nothing more."""
+        return self._constraint is not None and self._constraint.is_complete
+
+    def fork(self, seed: int | None = None) -> "Chain":
+        twin = copy.copy(self)
+        twin.seed = self.seed if seed is None else seed
+        twin._tokens, twin._states = self._tokens.copy(), self._states.copy()
+        twin._vetoed = {position: tokens.copy() for position, tokens in self._vetoed.items()}
+        twin._constraint = self._constraint and self._constraint.fork()
+        return twin
+
+    def pick(self, logits: Floats) -> Pick:
+        """Draw the next token. Nothing changes until it is accepted."""
+        step = self._step()
+        masked = self._mask(logits)
+        rejected = None
+        while True:
+            trace = self._run(masked if rejected is None else [*masked, rejected], step)
+            drawn = draw(trace[-1][1], self.seed, step.position)
+            token, judge = self._judge(trace[-1][1], drawn, step)
+            if token is not REDRAW:
+                return Pick(None if token is END else token, trace)
+            rejected = judge, (rejected or masked[-1])[1].without([drawn])
+
+    def best(self, logits: Floats, count: int) -> list[tuple[float, Pick]]:
+        """Up to `count` likeliest picks, with their log-probabilities, for beam search.
+
+        A log-probability is the token's share of the final distribution, times the model's own probability of
+        all that survived. So stages that only remove tokens leave the model's odds as they are.
+        """
+        step = self._step()
+        masked = self._mask(logits)
+        rejected = None
+        verdicts: dict[int, int | Verdict] = {}
+        while True:
+            trace = self._run(masked if rejected is None else [*masked, rejected], step)
+            raw, final = trace[0][1], trace[-1][1]
+            ranked = final.ranked(count)
+            for drawn, _ in ranked:
+                if drawn not in verdicts:
+                    verdicts[drawn], judge = self._judge(final, drawn, step)
+                    if verdicts[drawn] is REDRAW:
+                        rejected = judge, (rejected or masked[-1])[1].without([drawn])
+            if not any(verdicts[drawn] is REDRAW for drawn, _ in ranked):
+                break
+        offset = -raw.log_total
+        if final is not raw:
+            offset += raw.keep(final.unmasked().ids).log_total - final.log_total
+        picks: dict[int | Verdict, float] = {}
+        for drawn, logit in ranked:
+            picks.setdefault(verdicts[drawn], logit + offset)
+        return [(score, Pick(None if isinstance(t, Verdict) else t, trace)) for t, score in picks.items()]
+
+    def accept(self, token: int, trace: Trace) -> None:
+        if self._constraint is not None:
+            self._constraint.accept(token)
+        length = self._prompt_length + self.position
+        if length == len(self._tokens):
+            self._tokens = np.concatenate([self._tokens, self._tokens])
+        self._tokens[length] = token
+        first = len(trace) - len(self._stages)
+        states = [
+            stage.advance(state, trace[at - 1][1], trace[at][1], token)
+            for at, (stage, state) in enumerate(zip(self._stages, self._states[-1], strict=True), first)
+        ]
+        self._states.append(self._states[-1] if all(state is None for state in states) else states)
+
+    def veto(self, position: int) -> None:
+        """Go back to before the reply's token at `position`, and never draw that token there again."""
+        if self._constraint is not None:
+            self._constraint.rewind(self.position - position)
+        del self._states[position + 1 :]
+        self._vetoed = {at: tokens for at, tokens in self._vetoed.items() if at <= position}
+        self._vetoed.setdefault(position, []).append(int(self._tokens[self._prompt_length + position]))
+
+    def _step(self) -> Step:
+        history = self._tokens[: self._prompt_length + self.position]
+        history.flags.writeable = False
+        return Step(history, self.position, self.seed, self._tokenizer, self._structure)
+
+    def _mask(self, logits: Floats) -> Trace:
+        trace = [("model", Candidates(logits))]
+        if not math.isfinite(trace[0][1].best):
+            raise SamplingError("The model's logits hold NaN or infinity. Its file may be damaged or badly quantised.")
+        if self._ignored is not None:
+            trace.append(("ignore_eos", trace[-1][1].without(self._ignored)))
+        if self.position in self._vetoed:
+            trace.append(("banned", trace[-1][1].without(self._vetoed[self.position])))
+        if self._constraint is not None:
+            trace.append((self._constraint.kind, self._constraint.mask(trace[-1][1], len(logits), self.ends)))
+        return trace
+
+    def _run(self, masked: Trace, step: Step) -> Trace:
+        for name, candidates in masked[1:]:
+            self._checked(name, candidates, masked)
+        trace, candidates = masked.copy(), masked[-1][1]
+        with np.errstate(all="ignore"):
+            for stage, state in zip(self._stages, self._states[-1], strict=True):
+                step.state = state
+                try:
+                    candidates = stage.apply(candidates, step)
+                except Exception as error:
+                    error.add_note(f"Raised in the sampling stage {stage.name}.")
+                    raise
+                candidates = self._checked(stage.name, candidates, trace)
+                trace.append((stage.name, candidates))
+        return trace
+
+    def _checked(self, name: str, candidates: object, trace: Trace) -> Candidates:
+        if not isinstance(candidates, Candidates):
+            raise SamplingError(
+                f"The stage {name} returned {type(candidates).__name__}. Return candidates.keep(...), "
+                "candidates.with_logits(...) or the like."
+            )
+        best = candidates.best
+        if math.isfinite(best):
+            return candidates
+        if best == math.inf:  # certainty
+            forced = candidates.keep(candidates.logits == best)
+            return forced.with_logits(np.zeros(len(forced)))
+        if best == -math.inf:
+            earlier = ", ".join(rule for rule, _ in trace[1:] if rule != name)
+            raise NothingLeft(
+                f"{name} left no token to draw at position {self.position} of the reply. Loosen it"
+                + (f", or what ran with it: {earlier}." if earlier else ".")
+            )
+        raise SamplingError(f"The stage {name} returned NaN. Use minus infinity to mask a token.")
+
+    def _judge(self, final: Candidates, token: int, step: Step) -> tuple[int | Verdict, str]:
+        """What the transforms make of a drawn token, and the name of the one that had the last word."""
+        if not self._transforms:
+            return token, ""
+        size = self._tokenizer.size
+        probs = final.spread(final.probs, size, 0)
+        for transform in self._transforms:
+            name = f"The transform {name_of(transform)}"
+            try:
+                verdict: Any = transform(step.history, probs, token)
+            except Exception as error:
+                error.add_note(f"Raised in the transform {name_of(transform)}.")
+                raise
+            if isinstance(verdict, Verdict):
+                return verdict, name
+            if isinstance(verdict, bool) or not isinstance(verdict, numbers.Integral) or not 0 <= int(verdict) < size:
+                raise SamplingError(
+                    f"{name} returned {verdict!r:.60}. Return a token id from 0 to {size - 1}, REDRAW or END."
+                )
+            token = int(verdict)
+        return token, ""

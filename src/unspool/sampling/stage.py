@@ -1,0 +1,129 @@
+"""What a stage is, what it sees, and the list of all stages that keywords and presets can name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import SamplingError
+from unspool.params import Checked, Param, params_of
+from unspool.sampling.candidates import Candidates, Floats, Ids
+from unspool.sampling.draw import mix
+from unspool.sampling.structure import Structure
+
+STAGES: dict[str, type["Stage"]] = {}
+"""Every stage class defined so far, by name."""
+
+
+@dataclass(slots=True)
+class Step:
+    """What a stage may know about the token being chosen."""
+
+    history: Ids
+    """The prompt and the reply so far. Read-only."""
+    position: int
+    """How many tokens the reply has so far."""
+    seed: int
+    tokenizer: Tokenizer
+    structure: Structure
+    state: Any = None
+    """This stage's state in this sequence."""
+
+    def recent(self, count: int) -> Ids:
+        """The last `count` tokens; -1 gives all."""
+        return self.history if count < 0 else self.history[max(0, len(self.history) - count) :]
+
+    def uniform(self, salt: int = 0) -> float:
+        """A random number from 0 up to 1, fixed by the seed, the position and `salt`."""
+        return (mix(self.seed, self.position, salt) >> 11) / 2**53
+
+
+class Stage(Checked):
+    """One sampling rule. Subclass it as a frozen dataclass and write `apply`.
+
+    A stage whose fields declare an `option` also gets keywords and flags, and stands at its `rank`.
+    """
+
+    rank: ClassVar[float] = 15
+    """Its place in the default order: masks 0, penalties 10, truncation 20 to 40, temperature 50."""
+    standalone: ClassVar[bool] = False
+    """Whether it does its own truncation, so that the default top-k, top-p and min-p step aside."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not cls.__name__.startswith("_"):
+            STAGES[cls.__name__] = cls
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def is_off(self) -> bool:
+        """Whether it would change nothing, so that it can be skipped."""
+        switches = {name: declared.off for name, declared in params_of(self).items() if declared.is_switch}
+        return bool(switches) and all(getattr(self, name) == off for name, off in switches.items())
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        """Raise `OptionError` if this stage cannot work with this vocabulary. Called before a request starts."""
+
+    def apply(self, candidates: Candidates, step: Step) -> Candidates:
+        raise NotImplementedError(f"{self.name} must define apply(candidates, step).")
+
+    def initial(self) -> Any:
+        """The state at the start of a reply. States are values: never change one in place."""
+        return None
+
+    def advance(self, state: Any, before: Candidates, after: Candidates, token: int) -> Any:
+        """The state once `token` is accepted, given what this stage received and returned."""
+        return state
+
+
+StageFunction = Callable[[Ids, Floats], ArrayLike]
+
+
+@dataclass(frozen=True)
+class _Function(Stage):
+    function: StageFunction
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function)
+
+    def apply(self, candidates: Candidates, step: Step) -> Candidates:
+        size = step.tokenizer.size
+        returned = self.function(step.history, candidates.spread(candidates.logits, size, -np.inf))
+        try:
+            logits = np.array(returned, np.float32)
+        except (TypeError, ValueError):
+            logits = np.empty((), np.float32)
+        if logits.shape != (size,):
+            what = f"shape {logits.shape}" if logits.ndim else f"{returned!r:.60}"
+            raise SamplingError(f"The stage {self.name} returned {what}. Return an array of {size} logits.")
+        return Candidates(logits)
+
+
+def as_stage(rule: Stage | StageFunction) -> Stage:
+    return rule if isinstance(rule, Stage) else _Function(rule)
+
+
+def name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
+def keywords_of(stage: type[Stage] | Stage) -> dict[str, str]:
+    """A stage's keywords, each with the field that it sets."""
+    return {declared.option: name for name, declared in params_of(stage).items() if declared.option}
+
+
+def stage_options() -> dict[str, Param]:
+    """Every keyword that configures a stage, in the default order."""
+    options: dict[str, Param] = {}
+    for stage in sorted(STAGES.values(), key=lambda stage: stage.rank):
+        for declared in params_of(stage).values():
+            if declared.option:
+                options.setdefault(declared.option, declared)
+    return options
