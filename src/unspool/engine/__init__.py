@@ -1,0 +1,1 @@
+"""The one loop that every request runs in. See docs/architecture.md."""

@@ -1,0 +1,76 @@
+"""What the scheduler works on: sequences, and the jobs that own them."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field, replace
+
+from unspool.backends.base import Logits
+from unspool.engine.cache import Owner, Slot
+from unspool.window.policy import Window
+
+
+@dataclass(eq=False)
+class Sequence:
+    """Tokens in view, of which the slot holds a prefix. The scheduler closes the gap."""
+
+    tokens: list[int]
+    window: Window
+    owner: Owner
+    outputs: int = 1
+    """How many of the last tokens still owe their logits. At 0 the sequence rests."""
+    to_come: int | None = None
+    """If set, the window makes room for no more than this many further tokens."""
+    reused: int | None = None
+    """Tokens that came from the cache when it first ran."""
+    slot: Slot | None = field(default=None, repr=False)
+    job: "Job" = field(init=False, repr=False)
+
+    @property
+    def computed(self) -> int:
+        return len(self.slot.tokens) if self.slot else 0
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    def fork(self) -> "Sequence":
+        twin = replace(self, tokens=self.tokens.copy(), owner=self.owner.fork(), slot=None)
+        twin.job = self.job
+        return twin
+
+    def push(self, token: int) -> None:
+        self.tokens.append(token)
+        self.outputs = 1
+
+    def retract(self, count: int) -> None:
+        """Take back the last tokens, of which some may already have left the window."""
+        in_view = min(count, len(self.tokens) - self.window.flow_start)
+        del self.tokens[len(self.tokens) - in_view :]
+        self.window = replace(self.window, dropped=self.window.dropped - (count - in_view))
+        self.outputs = 1
+
+
+class Job(ABC):
+    """One request. All its methods run on the engine's thread."""
+
+    sequences: list[Sequence]
+    """Those that have work left. The job is done when there are none."""
+    exact = False
+    """Never shift, and never take shifted cells."""
+    alone: object = None
+    """If set, it runs in an otherwise empty pool, and this is the family of its sequences, which no one else has."""
+    wanted_again = False
+    """Its owner is likely to come back, so its cells are worth parking."""
+    cancelled = False
+    """Set from any thread."""
+
+    @abstractmethod
+    def advance(self, sequence: Sequence, logits: Logits) -> None:
+        """Use the logits that `sequence` asked for: extend it, let it rest, or remove it from `sequences`."""
+
+    @abstractmethod
+    def finish(self, error: BaseException | None) -> None:
+        """Called once, when it is done, cancelled or has failed."""
+
+    def spent(self) -> list[Owner]:
+        """Owners whose cells nothing will want again. Each is reported once."""
+        return []

@@ -1,0 +1,125 @@
+"""A Jinja sandbox for templates that come with models: the dialect of transformers, bounded in time and size."""
+
+import json
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from unspool.errors import TemplateError
+
+_LONGEST = 2**27  # characters or items in any one value
+_deadline: ContextVar[float] = ContextVar("deadline", default=0)
+
+
+class Runaway(TemplateError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The chat template never ends or writes far too much. Pass another with template= (--template)."
+        )
+
+
+def _tick() -> None:
+    if time.monotonic() > _deadline.get():
+        raise Runaway
+
+
+@jinja2.pass_context  # which also keeps Jinja from running it while compiling
+def _timed(_: object, items: Iterable[Any]) -> Iterator[Any]:
+    for item in items:
+        _tick()
+        yield item
+
+
+def _bounded(value: Any) -> Any:
+    if isinstance(value, str | list) and len(value) > _LONGEST:
+        raise Runaway
+    return value
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own escapes HTML."""
+    return json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks text for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Guards(NodeTransformer):
+    def visit_For(self, node: nodes.For) -> nodes.Node:
+        self.generic_visit(node)
+        node.iter = nodes.Filter(node.iter, "_timed", [], [], None, None, lineno=node.lineno)
+        return node
+
+    def visit_Concat(self, node: nodes.Concat) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "_bounded", [], [], None, None, lineno=node.lineno)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("+", "*", "**"))
+
+    def call(self, context: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        _tick()
+        return super().call(context, function, *args, **kwargs)
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        if operator != "+":
+            sizes = [len(side) if isinstance(side, str | list | tuple) else abs(side) for side in (left, right)]
+            if (sizes[0] * sizes[1] > _LONGEST) if operator == "*" else (sizes[0] > 2**32 or sizes[1] > 64):
+                raise Runaway
+        return _bounded(super().call_binop(context, operator, left, right))
+
+
+_SANDBOX = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation])
+_SANDBOX.filters.update(tojson=_to_json, _timed=_timed, _bounded=_bounded)
+_SANDBOX.globals["raise_exception"] = _refuse
+
+
+def compile_template(source: str) -> jinja2.Template:
+    try:
+        tree = _Guards().visit(_SANDBOX.parse(source))
+        return _SANDBOX.from_string(tree.set_environment(_SANDBOX))
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        raise TemplateError(
+            f"The chat template is not valid Jinja (line {getattr(error, 'lineno', '?')}: {error}). "
+            "Pass another with template= (--template)."
+        ) from None
+
+
+def render(template: jinja2.Template, variables: dict[str, Any], seconds: float) -> str:
+    _deadline.set(time.monotonic() + seconds)
+    pieces, length = [], 0
+    try:
+        for piece in template.generate(variables):
+            pieces.append(piece)
+            length += len(piece)
+            if length > _LONGEST:
+                raise Runaway
+    except Runaway:
+        raise
+    except Exception as error:  # a template is a program, and can fail in any way
+        raise TemplateError(
+            f"The chat template refused these messages: {error}. Change them, or pass another template with "
+            "template= (--template)."
+        ) from None
+    return "".join(pieces)

@@ -1,0 +1,1 @@
+"""What stays in the context and what leaves it. Pure functions over lengths."""

@@ -1,0 +1,102 @@
+"""The window over a sequence that has outgrown its context."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from unspool.errors import ContextOverflow
+
+SINKS = 4
+"""Attention gathers on the first tokens, and quality collapses when they go."""
+
+_SHIFTED_SHARE = 8  # a shift passes over the whole pool, so it frees an eighth of the room at once
+_RECOMPUTED_SHARE = 2
+_LARGEST_RESERVE = 256
+
+
+class Part(NamedTuple):
+    length: int
+    pinned: bool
+    """A part that is not pinned is a turn, and leaves whole."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """The layout of the tokens in view. Those after the last part flow: they leave last, oldest first."""
+
+    parts: tuple[Part, ...]
+    dropped: int = 0
+    """Tokens outside the window."""
+    dropped_turns: int = 0
+    """Parts that `slide` has dropped."""
+    stale: int = 0
+    """How many of the oldest turns the caller has itself given up. They are here only to find their cells."""
+
+    @property
+    def pinned(self) -> int:
+        return sum(part.length for part in self.parts if part.pinned)
+
+    @property
+    def flow_start(self) -> int:
+        return sum(part.length for part in self.parts)
+
+
+class Cut(NamedTuple):
+    start: int
+    end: int
+
+
+def slide(
+    window: Window, length: int, context: int, *, shift: bool, to_come: int | None = None
+) -> tuple[Window, list[Cut]]:
+    """Make room for the next token in a view of `length` tokens. The cuts come last first, to apply in order.
+
+    Room is made in blocks, but for no more than the tokens still `to_come`.
+    """
+    if length < context and not window.stale:
+        return window, []
+    stale = sum([part.length for part in window.parts if not part.pinned][: window.stale])
+    block = (context - window.pinned) // (_SHIFTED_SHARE if shift else _RECOMPUTED_SHARE)
+    target = context - max(1, block if to_come is None else min(block, to_come))
+    target = min(target, length - stale) if length - stale >= context else length - stale
+    cuts: list[Cut] = []
+    kept: list[Part] = []
+    at, left = 0, length
+    for part in window.parts:
+        if part.pinned or left <= target:
+            kept.append(part)
+        else:
+            start = cuts.pop().start if cuts and cuts[-1].end == at else at
+            cuts.append(Cut(start, at + part.length))
+            left -= part.length
+        at += part.length
+    if left >= context:
+        cuts.append(Cut(at, at + left - target))
+        left = target
+    turns = window.dropped_turns + len(window.parts) - len(kept)
+    return Window(tuple(kept), window.dropped + length - left - stale, turns), cuts[::-1]
+
+
+def fit_message(length: int, pinned: int, context: int, max_tokens: int | None) -> int:
+    """How many of the newest message's tokens may stay, beside `pinned` others and some room for the reply."""
+    room = context - pinned
+    return min(length, room - max(1, min(room // 4, _LARGEST_RESERVE, max_tokens or _LARGEST_RESERVE)))
+
+
+def require_room(what: str, pinned: int, context: int, least: int = 1) -> None:
+    if pinned + least > context:
+        enough = 2 ** (2 * pinned - 1).bit_length()
+        raise ContextOverflow(
+            f"{what} is {pinned} tokens, but the context holds {context}, the reply included. "
+            f"Shorten it, or load the model with context={enough} (--context {enough})."
+        )
+
+
+def check_overflow(overflow: str, prompt: int, max_tokens: int | None, context: int) -> None:
+    """Refuse a request that does not fit and may not slide."""
+    wanted = 0 if overflow == "stop" else 1 if max_tokens is None else max_tokens
+    if overflow != "slide" and prompt + wanted > context:
+        reply = f" and the reply may take {wanted}" if prompt <= context else ""
+        raise ContextOverflow(
+            f"The prompt is {prompt} tokens{reply}, but the context holds {context}. "
+            'Shorten them, raise context, or pass overflow="slide".'
+        )
