@@ -1,0 +1,54 @@
+"""Text from local language models, at any length. Start with `unspool.load`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unspool.errors import (
+    BackendError,
+    ContextOverflow,
+    InputError,
+    ModelClosed,
+    ModelError,
+    OptionError,
+    SamplingError,
+    StorageError,
+    TemplateError,
+    UnspoolError,
+    UnspoolWarning,
+)
+
+if TYPE_CHECKING:
+    from unspool import sampling
+    from unspool.conversation.chat import Chat
+    from unspool.engine.branch import Choice
+    from unspool.loading import load
+    from unspool.model import Model
+    from unspool.reply import Reply, Usage
+    from unspool.sampling import Sampler
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `import unspool` is cheap.
+_LAZY = {
+    "Chat": "conversation.chat",
+    "Choice": "engine.branch",
+    "Model": "model",
+    "Reply": "reply",
+    "Sampler": "sampling",
+    "Usage": "reply",
+    "load": "loading",
+}
+
+__all__ = [
+    "BackendError", "Chat", "Choice", "ContextOverflow", "InputError", "Model", "ModelClosed", "ModelError",
+    "OptionError", "Reply", "Sampler", "SamplingError", "StorageError", "TemplateError", "UnspoolError",
+    "UnspoolWarning", "Usage", "load", "sampling",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(f"unspool.{_LAZY[name]}"), name)
+    if name == "sampling":
+        return import_module(f"unspool.{name}")
+    raise AttributeError(f"module 'unspool' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Chats and rooms: histories that outlive the window."""

@@ -1,0 +1,71 @@
+"""One reply at a time for a conversation, without making the caller wait."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from unspool.engine.generation import Outcome
+from unspool.options import Options
+from unspool.reply import Reply
+from unspool.runtime import Prompt, Runtime
+
+Commit = Callable[[Outcome], None]
+Begin = Callable[[Reply], tuple[Prompt, Options, Commit]]
+"""Reads the history when its turn comes, and changes nothing. Only the `Commit` does, if the reply succeeds."""
+
+
+class TurnQueue:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lock = threading.RLock()
+        self._turns: deque[tuple[Reply, Begin]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._turns)
+
+    def add(self, reply: Reply, begin: Begin) -> Reply:
+        """With no turn ahead, a refusal is raised here; otherwise it reaches the reply's reader."""
+        with self._lock:
+            if not self._turns:
+                self._start(reply, begin)
+            self._turns.append((reply, begin))
+        return reply
+
+    @contextmanager
+    def settled(self) -> Iterator[None]:
+        """Wait for all replies, and hold off new ones."""
+        while True:
+            with self._lock:
+                if not self._turns:
+                    yield
+                    return
+                last = self._turns[-1][0]
+            last.feed.wait(None)
+
+    def _start(self, reply: Reply, begin: Begin) -> None:
+        prompt, options, commit = begin(reply)
+        job = self._runtime.job(prompt, options, reply)
+        reply.feed.before_done = partial(self._finish, commit)
+        self._runtime.engine.submit([job])
+
+    def _finish(self, commit: Commit, outcome: Outcome | None) -> None:
+        with self._lock:
+            try:
+                if outcome is not None:
+                    commit(outcome)
+            finally:
+                self._turns.popleft()
+                self._start_next()
+
+    def _start_next(self) -> None:
+        while self._turns:
+            try:
+                self._start(*self._turns[0])
+                return
+            except Exception as error:
+                feed = self._turns.popleft()[0].feed
+                feed.before_done = None
+                feed.done(error)

@@ -1,0 +1,116 @@
+"""One reader's window on a history: which messages it still sees, and whose cells hold them."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from unspool.conversation import turns
+from unspool.conversation.layout import Typesetter
+from unspool.conversation.message import Message
+from unspool.engine.cache import Owner
+from unspool.errors import InputError
+from unspool.options import Options
+from unspool.runtime import Prompt, Runtime
+from unspool.window.policy import Window
+
+Cast = Callable[[Sequence[int]], list[tuple[int, Message]]]
+"""From the indices that are in view to the messages that the model gets, each with the index it stands for."""
+
+GHOST = -1
+"""The index of a message that is no part of the history."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    prompt: Prompt
+    indices: list[int]
+    """Those in view before the reply."""
+    turns: list[tuple[set[int], int]]
+    """For each turn that may leave, its indices and its tokens."""
+    dropped: int
+
+
+class View:
+    """Only what is in view is ever rendered, so a turn costs the same however long the history is."""
+
+    def __init__(self, runtime: Runtime, typesetter: Typesetter) -> None:
+        self.typesetter = typesetter
+        self.owner = Owner()
+        self.indices: list[int] = []
+        self.seen = 0
+        """The messages from here on are new."""
+        self.dropped = 0
+        """Tokens of the turns that have left."""
+        self.used = 0
+        """Tokens in the window when the last reply ended."""
+        self.ghosts: list[Message] = []
+        """Turns that the history no longer has but the cells do. They are shifted out when the next reply starts."""
+        self._runtime = runtime
+        self._rewound = False
+
+    def fork(self) -> "View":
+        twin = copy.copy(self)
+        twin.owner, twin.typesetter = self.owner.fork(), copy.copy(self.typesetter)
+        return twin
+
+    def visible(self, length: int) -> list[int]:
+        """The indices in view, of a history of `length` messages."""
+        return [*self.indices, *range(self.seen, length)]
+
+    def rewind(self, length: int) -> None:
+        """The history has changed from message `length` on."""
+        if length < self.seen:
+            kept = [index for index in self.indices if index < length]
+            if len(self.indices) - len(kept) < self.seen - length:  # it reaches into what had left
+                self.reset()
+            else:
+                self.indices, self.seen, self._rewound = kept, length, True
+
+    def reset(self) -> None:
+        """Fit the whole history afresh."""
+        self.indices, self.seen, self.dropped, self.ghosts, self._rewound = [], 0, 0, [], False
+
+    def plan(self, cast: Cast, length: int, options: Options, *, continuing: bool = False) -> Plan:
+        runtime, indices = self._runtime, self.visible(length)
+        pairs = cast(indices)
+        first = next((at for at, (_, message) in enumerate(pairs) if message.role != "system"), len(pairs))
+        ghosts = self.ghosts if options.overflow == "slide" and 0 <= options.keep <= 4 else []
+        pairs[first:first] = [(GHOST, ghost) for ghost in ghosts]
+        messages = [message for _, message in pairs]
+        layout = self.typesetter.lay_out(messages, continuing=continuing)
+        if len(started := runtime.with_start(layout.tokens)) > len(layout.tokens):
+            layout = layout.after_one_more(started)
+        if not layout.tokens:
+            raise InputError("There is nothing to reply to. Send a message first.")
+        if self._rewound and self.dropped and len(layout.tokens) < runtime.info.context // 4:
+            self.reset()  # undoing has emptied the window, so bring older turns back
+            return self.plan(cast, length, options, continuing=continuing)
+        division = turns.divide(layout, messages, options.keep, continuing=continuing)
+        groups = [({pairs[at][0] for at in turn.messages}, turn.length) for turn in division.turns]
+        stale = [tokens for group, tokens in groups if GHOST in group]
+        division = replace(division, window=replace(division.window, dropped=self.dropped, stale=len(stale)))
+        if options.overflow == "slide":
+            division = turns.shorten_newest(
+                division, layout, messages, options, runtime.info.context, runtime.tokenizer
+            )
+        template = self.typesetter.template
+        prompt = Prompt(
+            division.tokens,
+            division.window,
+            total=len(layout.tokens) + self.dropped - sum(stale),
+            owner=self.owner,
+            ends=template.ends,
+            stop=tuple(f"{gap}{label}:" for label in template.labels for gap in ("\n", "\n\n")),
+            opening=layout.opening,
+        )
+        return Plan(prompt, indices, groups, self.dropped)
+
+    def commit(self, plan: Plan, window: Window, written: int) -> None:
+        """Follow the window as a reply of `written` tokens left it."""
+        left = [(group, tokens) for group, tokens in plan.turns[: window.dropped_turns] if GHOST not in group]
+        gone = {index for group, _ in left for index in group}
+        self.indices = [index for index in plan.indices if index not in gone]
+        self.seen = plan.indices[-1] + 1 if plan.indices else 0
+        self.dropped = plan.dropped + sum(tokens for _, tokens in left)
+        self.used = plan.prompt.total + written - window.dropped
+        self.ghosts, self._rewound = [], False

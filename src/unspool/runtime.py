@@ -1,0 +1,143 @@
+"""What a model and its conversations share: the engine, the defaults, and the way from a prompt to a job."""
+
+import operator
+import secrets
+import weakref
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from unspool import options as request_options
+from unspool.backends.base import Backend
+from unspool.engine.beams import Beams
+from unspool.engine.branch import Branch, Limits
+from unspool.engine.cache import Owner
+from unspool.engine.generation import Generation, Samples
+from unspool.engine.loop import Engine
+from unspool.engine.sequence import Sequence
+from unspool.errors import InputError
+from unspool.options import CONSTRAINTS, Options
+from unspool.reply import Reply
+from unspool.sampling import MinTokens
+from unspool.sampling.chain import Chain
+from unspool.sampling.constraints import Constraint
+from unspool.text.stream import TextStream
+from unspool.text.template import ChatTemplate
+from unspool.window import policy
+from unspool.window.policy import Part, Window
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    window: Window
+    total: int
+    """Its length with all that has left the window."""
+    owner: Owner | None = None
+    """The conversation that it belongs to."""
+    ends: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    not_first: tuple[str, ...] = ()
+    opening: str | None = None
+    """Set for a chat, whose replies may hold a reasoning block: that block's opening, if the prompt has it."""
+    media: list[Any] = field(default_factory=list)
+    """Kept alive while the job runs."""
+
+
+class Runtime:
+    def __init__(self, backend: Backend, defaults: Mapping[str, Any], template: str | None) -> None:
+        self.info = backend.info
+        self.tokenizer = backend.tokenizer
+        self.defaults = defaults
+        self._template = template
+        self.engine = Engine(backend)
+        weakref.finalize(self, self.engine.close_when_idle)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self._template or self.info.template, self.tokenizer)
+
+    def options(self, *layers: Mapping[str, Any]) -> Options:
+        """Merge checked options over the model's defaults."""
+        self.engine.check_open()
+        return request_options.resolve(self.info.recommended, self.defaults, *layers)
+
+    def token_ids(self, tokens: Any) -> list[int]:
+        try:
+            if isinstance(tokens, str | bytes | Mapping | set):
+                raise TypeError
+            ids = [operator.index(token) for token in (tokens.tolist() if hasattr(tokens, "tolist") else tokens)]
+        except TypeError:
+            raise InputError(
+                f"Expected text or a flat list of token ids, not {tokens!r:.60}. For messages use model.chat, "
+                "and for several prompts model.generate_many."
+            ) from None
+        size = self.tokenizer.size
+        for token in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= token < size:
+                raise InputError(
+                    f"Token {token} is outside the vocabulary, whose ids are 0 to {size - 1}. "
+                    "Take ids from this model's tokenize."
+                )
+        return ids
+
+    def with_start(self, tokens: list[int]) -> list[int]:
+        """Add the start token if the model wants one and it is not there yet."""
+        start = self.tokenizer.start
+        return [start, *tokens] if self.tokenizer.adds_start and start is not None and tokens[:1] != [start] else tokens
+
+    def plain_prompt(self, prompt: str | Iterable[int], options: Options) -> Prompt:
+        tokens = self.with_start(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else self.token_ids(prompt)
+        if not tokens:
+            if self.tokenizer.start is None:
+                raise InputError("The prompt is empty, and this model has no start token. Give it some text.")
+            tokens = [self.tokenizer.start]
+        pinned = max(policy.SINKS, len(tokens) if options.keep < 0 else min(options.keep, len(tokens)))
+        if options.overflow == "slide":
+            policy.require_room(f"The pinned start of the prompt (keep={options.keep})", pinned, self.info.context, 2)
+        return Prompt(tokens, Window((Part(pinned, pinned=True),)), len(tokens))
+
+    def new_reply(self, options: Options) -> Reply:
+        return Reply(self.engine, secrets.randbits(31) if options.seed < 0 else options.seed)
+
+    def job(self, prompt: Prompt, options: Options, reply: Reply) -> Generation:
+        """Make the last checks, and tie a job to its reply. It still has to be submitted."""
+        tokenizer = self.tokenizer
+        kind = next((name for name in CONSTRAINTS if getattr(options, name) is not None), None)
+        chain = Chain(
+            options.sampler,
+            tokenizer,
+            prompt.tokens,
+            seed=reply.seed,
+            ends=tokenizer.ends | prompt.ends,
+            ignore_ends=options.ignore_eos,
+            transforms=[*options.transform, *([MinTokens(options.min_tokens)] if options.min_tokens else [])],
+            constraint=Constraint.compile(kind, getattr(options, kind), tokenizer) if kind else None,
+        )
+        owner = Owner() if prompt.owner is None or options.reproducible else prompt.owner
+        root = Branch(
+            Sequence(prompt.tokens.copy(), prompt.window, owner),
+            chain,
+            TextStream([*options.stop, *(() if kind else prompt.stop)], options.banned, prompt.not_first),
+            tokenizer,
+            Limits(self._max_tokens(prompt, options), options.logprobs, frugal=prompt.owner is None),
+        )
+        job = (
+            Beams(root, options.beams, options.n, options.length_penalty, reply.feed)
+            if options.beams > 1
+            else Samples(root, options.n, reply.feed)
+        )
+        job.exact = options.exact
+        job.alone = owner.family if options.reproducible else None
+        job.wanted_again = prompt.owner is not None
+        reply.feed.attach(job, prompt.total, prompt.opening)
+        return job
+
+    def _max_tokens(self, prompt: Prompt, options: Options) -> int | None:
+        context = self.info.context
+        asked = None if options.max_tokens == -1 else options.max_tokens
+        policy.check_overflow(options.overflow, prompt.total, asked, context)
+        if options.overflow != "slide":
+            return min(context - prompt.total, context if asked is None else asked)
+        return max(context, options.min_tokens) if options.max_tokens is None else asked
