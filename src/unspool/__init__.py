@@ -19,7 +19,10 @@ from unspool.errors import (
 
 if TYPE_CHECKING:
     from unspool import sampling
+    from unspool.conversation.cast import Character
     from unspool.conversation.chat import Chat
+    from unspool.conversation.room import Room
+    from unspool.conversation.store import Store
     from unspool.engine.branch import Choice
     from unspool.loading import load
     from unspool.model import Model
@@ -30,6 +33,9 @@ __version__ = "0.1.0"
 
 # Imported on first use, so that `import unspool` is cheap.
 _LAZY = {
+    "Character": "conversation.cast",
+    "Room": "conversation.room",
+    "Store": "conversation.store",
     "Chat": "conversation.chat",
     "Choice": "engine.branch",
     "Model": "model",
@@ -40,9 +46,28 @@ _LAZY = {
 }
 
 __all__ = [
-    "BackendError", "Chat", "Choice", "ContextOverflow", "InputError", "Model", "ModelClosed", "ModelError",
-    "OptionError", "Reply", "Sampler", "SamplingError", "StorageError", "TemplateError", "UnspoolError",
-    "UnspoolWarning", "Usage", "load", "sampling",
+    "BackendError",
+    "Character",
+    "Chat",
+    "Choice",
+    "ContextOverflow",
+    "InputError",
+    "Model",
+    "ModelClosed",
+    "ModelError",
+    "OptionError",
+    "Reply",
+    "Room",
+    "Sampler",
+    "SamplingError",
+    "StorageError",
+    "Store",
+    "TemplateError",
+    "UnspoolError",
+    "UnspoolWarning",
+    "Usage",
+    "load",
+    "sampling",
 ]  # fmt: skip
 
 

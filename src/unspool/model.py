@@ -1,6 +1,7 @@
 """A loaded model: what users hold."""
 
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,12 +9,14 @@ from unspool import options as request_options
 from unspool.backends.base import Backend, Info
 from unspool.conversation import saved
 from unspool.conversation.bookmarks import Bookmarks
+from unspool.conversation.cast import fill, parse_cast, read_cast
 from unspool.conversation.chat import Chat
+from unspool.conversation.journal import Journal
 from unspool.conversation.message import Message, checked_text, parse_messages
-from unspool.engine.cache import Owner
+from unspool.conversation.room import Room, saved_arguments
+from unspool.conversation.store import Store
 from unspool.engine.loop import Stats
-from unspool.engine.scoring import Scoring
-from unspool.errors import InputError, OptionError
+from unspool.errors import InputError
 from unspool.files import StrPath
 from unspool.reply import Reply
 from unspool.runtime import Runtime
@@ -25,8 +28,10 @@ class Model:
     """Made by `unspool.load`. Safe from any thread and from asyncio; requests that overlap are computed together."""
 
     def __init__(
-        self, backend: Backend, defaults: Mapping[str, Any] | None = None, template: str | None = None
+        self, backend: Backend, defaults: Mapping[str, Any] | None = None, template: str | None = None, name: str = ""
     ) -> None:
+        self.name = name or str(backend.info.path)
+        """What to give `load` to get it again."""
         self.runtime = Runtime(backend, defaults or {}, template)
         self._bookmarks = Bookmarks()
 
@@ -91,17 +96,10 @@ class Model:
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
         """The log-probability of each token of `text`, of any length, when it follows `after`."""
         runtime = self.runtime
-        runtime.engine.check_may_wait()
         prompt = runtime.plain_prompt(after, runtime.options({"overflow": "slide"}))
         lead = after if isinstance(after, str) else runtime.tokenizer.decode(prompt.tokens[-8:])
         tokens = runtime.tokenizer.encode(text, lead) if isinstance(text, str) else runtime.token_ids(text)
-        job = Scoring(prompt.tokens, prompt.window, Owner(), tokens, self.context)
-        job.exact = exact
-        runtime.engine.submit([job])
-        try:
-            return job.result.result()
-        finally:
-            runtime.engine.cancel(job)
+        return runtime.score(prompt, tokens, exact=exact)[0]
 
     def chat(
         self,
@@ -109,19 +107,87 @@ class Model:
         *,
         messages: Iterable[Mapping[str, Any]] | None = None,
         template_options: Mapping[str, Any] | None = None,
+        recall: bool | int = False,
+        store: Store | None = None,
         **options: Any,
     ) -> Chat:
-        """Start a conversation, or go on from `messages`. `options` become its defaults."""
+        """Start a conversation, or go on from `messages`. `options` become its defaults.
+
+        With `recall`, turns that left the window come back when a message bears on them; a number is their
+        budget in tokens. With a `store`, each message is kept there as it ends.
+        """
         history = parse_messages(() if messages is None else messages)
         if system is not None:  # takes the place of the history's own
             rest = history[1:] if history and history[0].role == "system" else history
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
-        if not isinstance(template_options, Mapping | None):
-            raise OptionError('template_options must be a dictionary, like {"enable_thinking": False}.')
-        return Chat(self.runtime, self._bookmarks, history, template_options or {}, request_options.checked(options))
+        settings = {"template_options": template_options or {}, "recall": recall}
+        chat = Chat(self.runtime, self._bookmarks, history, settings, request_options.checked(options))
+        return chat.attach(store and Journal(store, self.name), resumed=False)
+
+    def room(
+        self,
+        characters: Any,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        recall: bool | int | None = None,
+        store: Store | None = None,
+        **options: Any,
+    ) -> Room:
+        """Start a group chat. `characters` maps names to descriptions, lists `Character`s or cards, or is a cast file.
+
+        `order` picks each speaker, `user` is the name that stands for {{user}}, and `scenario` is told to all.
+        The other options are as for `chat`, and beat a cast file's.
+        """
+        from_file: dict[str, Any] = {}
+        if isinstance(characters, str | PathLike):
+            characters, from_file = read_cast(characters)
+        cast = parse_cast(characters)
+        settings = {"template_options": from_file.pop("template_options", {}), "recall": from_file.pop("recall", False)}
+        settings |= request_options.canonical({"template_options": template_options, "recall": recall})
+        own = {
+            key: layer.pop(key)
+            for layer in (from_file, options)
+            for key in ("order", "user", "scenario")
+            if key in layer
+        }
+        defaults = request_options.over(request_options.checked(from_file), request_options.checked(options))
+        room = Room(self.runtime, cast, [], settings, defaults, **own)
+        room.attach(store and Journal(store, self.name), resumed=False)
+        for character in cast:
+            if character.greeting:
+                room.say(character.name, fill(character.greeting, character.name, room.user))
+        return room
 
     def load_chat(self, path: StrPath, **options: Any) -> Chat:
         """Go on with a chat from `Chat.save`, or from a JSON list of OpenAI messages."""
-        found = saved.read(path)
-        defaults = {**found.options, **request_options.checked(options)}
-        return Chat(self.runtime, self._bookmarks, list(found.messages), found.template_options, defaults)
+        chat = self._reopen(saved.read(path), None, options)
+        if not isinstance(chat, Chat):
+            raise InputError(f"{path} holds a room. Open it with load_room.")
+        return chat
+
+    def load_room(self, path: StrPath, **options: Any) -> Room:
+        """Go on with a room from `Room.save`."""
+        room = self._reopen(saved.read(path), None, options)
+        if not isinstance(room, Room):
+            raise InputError(f"{path} holds a chat. Open it with load_chat.")
+        return room
+
+    def resume(self, store: Store, id: int, *, keep_storing: bool = True, **options: Any) -> Chat | Room:
+        """Go on with a stored chat or room."""
+        summary, found = store.read(id)
+        journal = Journal(store, self.name, id, summary.revision, len(found.messages))
+        return self._reopen(found, journal if keep_storing else None, options)
+
+    def _reopen(self, found: saved.Saved, journal: Journal | None, options: dict[str, Any]) -> Chat | Room:
+        settings = found.settings | {key: options.pop(key) for key in ("template_options", "recall") if key in options}
+        if store := options.pop("store", None):
+            journal = Journal(store, self.name)
+        own = {key: options.pop(key) for key in ("order", "user", "scenario") if key in options and "room" in settings}
+        defaults = request_options.over(
+            saved.checked_options(settings.pop("options", {})), request_options.checked(options)
+        )
+        if "room" not in settings:
+            return Chat(self.runtime, self._bookmarks, found.messages, settings, defaults).attach(journal, resumed=True)
+        cast, arguments = saved_arguments(settings.pop("room"))
+        room = Room(self.runtime, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
+        return room.attach(journal, resumed=True)

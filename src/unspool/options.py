@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
 from unspool.backends.settings import Settings
@@ -140,22 +141,28 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     return layer
 
 
+def over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Two layers of checked options as one. A sampler, preset or constraint replaces those beneath it."""
+    replaced: set[str] = set()
+    if "sampler" in upper or "preset" in upper:
+        replaced |= {"sampler", "preset", *stage_options()}
+    if any(name in upper for name in CONSTRAINTS):
+        replaced |= set(CONSTRAINTS)
+    merged = {**{name: value for name, value in lower.items() if name not in replaced}, **upper}
+    if "sampler" in merged:  # a preset is a sampler that keywords may override
+        merged["preset"] = merged.pop("sampler")
+    return merged
+
+
 def resolve(recommended: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
     """Merge checked options, where later layers win, over the model's recommended ones and ours."""
     known = stage_options()
-    plain: dict[str, Any] = {}
-    keywords: dict[str, Any] = {}
-    base = None
-    for layer in layers:
-        if "sampler" in layer or "preset" in layer:
-            base, keywords = layer.get("sampler", layer.get("preset")), {}
-        if any(name in layer for name in CONSTRAINTS):
-            plain = {name: value for name, value in plain.items() if name not in CONSTRAINTS}
-        for name, value in layer.items():
-            (keywords if name in known else plain)[name] = value
+    merged = reduce(over, layers, dict[str, Any]())
+    keywords = {name: value for name, value in merged.items() if name in known}
+    plain = {name: value for name, value in merged.items() if name not in known}
+    base = plain.pop("preset", None)
     order = plain.pop("sampler_order", "llama.cpp")
     extra = plain.pop("stages", ())
-    plain.pop("preset", None)
     searching = plain.get("beams", 1) > 1
     sampler = (base or Sampler()).with_options(order, **keywords)
     if base is None and not searching:  # defaults are for drawing: they would only hide candidates from a search

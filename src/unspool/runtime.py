@@ -9,12 +9,13 @@ from functools import cached_property
 from typing import Any
 
 from unspool import options as request_options
-from unspool.backends.base import Backend
+from unspool.backends.base import Backend, Media
 from unspool.engine.beams import Beams
 from unspool.engine.branch import Branch, Limits
 from unspool.engine.cache import Owner
 from unspool.engine.generation import Generation, Samples
 from unspool.engine.loop import Engine
+from unspool.engine.scoring import Scoring
 from unspool.engine.sequence import Sequence
 from unspool.errors import InputError
 from unspool.options import CONSTRAINTS, Options
@@ -41,7 +42,7 @@ class Prompt:
     not_first: tuple[str, ...] = ()
     opening: str | None = None
     """Set for a chat, whose replies may hold a reasoning block: that block's opening, if the prompt has it."""
-    media: list[Any] = field(default_factory=list)
+    media: list[Media] = field(default_factory=list)
     """Kept alive while the job runs."""
 
 
@@ -49,6 +50,7 @@ class Runtime:
     def __init__(self, backend: Backend, defaults: Mapping[str, Any], template: str | None) -> None:
         self.info = backend.info
         self.tokenizer = backend.tokenizer
+        self.prepare_image = backend.prepare_image
         self.defaults = defaults
         self._template = template
         self.engine = Engine(backend)
@@ -98,6 +100,17 @@ class Runtime:
             policy.require_room(f"The pinned start of the prompt (keep={options.keep})", pinned, self.info.context, 2)
         return Prompt(tokens, Window((Part(pinned, pinned=True),)), len(tokens))
 
+    def score(self, prompt: Prompt, tokens: list[int], *, exact: bool = False) -> tuple[list[float], Window]:
+        """The log-probability of each of `tokens` after the prompt, and the window after them. Waits."""
+        self.engine.check_may_wait()
+        job = Scoring(prompt.tokens, prompt.window, prompt.owner or Owner(), tokens, self.info.context)
+        job.exact, job.wanted_again = exact, prompt.owner is not None
+        self.engine.submit([job])
+        try:
+            return job.result.result(), job.sequence.window
+        finally:
+            self.engine.cancel(job)
+
     def new_reply(self, options: Options) -> Reply:
         return Reply(self.engine, secrets.randbits(31) if options.seed < 0 else options.seed)
 
@@ -128,7 +141,7 @@ class Runtime:
             if options.beams > 1
             else Samples(root, options.n, reply.feed)
         )
-        job.exact = options.exact
+        job.exact, job.media = options.exact, prompt.media
         job.alone = owner.family if options.reproducible else None
         job.wanted_again = prompt.owner is not None
         reply.feed.attach(job, prompt.total, prompt.opening)

@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import InputError
+from unspool.images import Image
 
 Logits = NDArray[np.float32]
 
@@ -30,6 +32,8 @@ class Info:
     threads: int
     can_shift: bool
     gpu_layers: int = 0
+    identity: str = ""
+    """Equal for backends that can load each other's saved cells. Empty if these should not outlive the process."""
     template: str | None = None
     recommended: Mapping[str, Any] = field(default_factory=dict)
     """The publisher's sampling options."""
@@ -43,6 +47,13 @@ class Chunk(NamedTuple):
     start: int
     outputs: int
     """How many of the last tokens need logits."""
+
+
+@dataclass(eq=False)
+class Media:
+    """An image as tokens. Negative ids stand for rows of its encoding, and are valid while this object lives."""
+
+    tokens: list[int]
 
 
 class Interrupted(Exception):
@@ -86,6 +97,13 @@ class Backend(ABC):
     @abstractmethod
     def load(self, sequence: int, state: bytes) -> bool:
         """Fill an empty sequence with cells of its own."""
+
+    def prepare_image(self, image: Image) -> Media:
+        """Lay out an image; it is encoded when `forward` first meets it. Safe from any thread."""
+        raise InputError(
+            "This model reads only text. For images, load a GGUF model together with its projector (mmproj=, "
+            "--mmproj), or one such as HuggingFaceTB/SmolVLM-256M-Instruct."
+        )
 
     def interrupt(self) -> None:  # noqa: B027 (a backend need not support it)
         """Ask a running `forward` to raise `Interrupted`. It may finish instead."""

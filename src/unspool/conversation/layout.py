@@ -5,12 +5,14 @@ before it, and turns can leave the window without changing those that stay.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
-from unspool.backends.tokenizer import Tokenizer
+from unspool.backends.base import Media
 from unspool.conversation.message import Message
+from unspool.images import Image
+from unspool.runtime import Runtime
 from unspool.text import marks, reasoning
 from unspool.text.template import ChatTemplate, Entry
 
@@ -25,28 +27,33 @@ class Layout:
     ends: dict[int, int]
     """By message, a token no later than where its content ends."""
     opening: str
+    media: list[Media]
 
     def after_one_more(self, tokens: list[int]) -> "Layout":
         """The same layout in `tokens`, which have a start token in front."""
         starts, ends = ({index: at + 1 for index, at in places.items()} for places in (self.starts, self.ends))
-        return Layout(tokens, starts, ends, self.opening)
+        return replace(self, tokens=tokens, starts=starts, ends=ends)
 
 
 class Typesetter:
     """Lays out one conversation, and remembers the pieces of the last layout."""
 
     def __init__(
-        self, template: ChatTemplate, tokenizer: Tokenizer, options: Mapping[str, Any], *, merge: bool = False
+        self, runtime: Runtime, options: Mapping[str, Any], template: ChatTemplate | None = None, *, merge: bool = False
     ) -> None:
-        self.template = template
+        self.template = template or runtime.template
         self.options = options
-        self._tokenizer = tokenizer
+        self._runtime = runtime
+        self._tokenizer = runtime.tokenizer
+        self._media: dict[Image, Media] = {}
         self._merge = merge
         self._known: dict[tuple[str, str], list[int]] = {}
 
     def lay_out(self, messages: Sequence[Message], *, continuing: bool = False) -> Layout:
         """End with the template's prompt for a reply; or, if `continuing`, within the last message."""
-        images = [image for message in messages for image in message.images]
+        pictures = [image for message in messages for image in message.images]
+        self._media = {image: self._media.get(image) or self._runtime.prepare_image(image) for image in pictures}
+        images = [self._media[image] for image in pictures]
         entries = self._entries(messages)
         # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
         today = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0)
@@ -76,20 +83,20 @@ class Typesetter:
             tokens += drawn
             tokens += encode(start + length, end)
             ends[index] = len(tokens) - len(encode(spans[index][1], end)) - 1
-        return Layout(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]))
+        return Layout(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]), images)
 
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
         guard, entries, count = self.template.guard, [], 0
         for message in messages:
             pictures = "".join(marks.image(count + number) for number in range(len(message.images)))
             count += len(message.images)
-            entry = {"role": message.role, "content": pictures + guard(message.recalled + message.content)}
+            entry = {"role": message.role, "content": pictures + guard(message.content)}
             if message.reasoning:
                 entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
             entries.append(entry | guard(message.extra) if message.extra else entry)
         return entries
 
-    def _encode_marked(self, text: str, after: str, images: Sequence[Any]) -> list[int]:
+    def _encode_marked(self, text: str, after: str, images: Sequence[Media]) -> list[int]:
         tokens: list[int] = []
         pieces = marks.SPLITS.split(text)
         for piece, image in zip(pieces[::2], [*pieces[1::2], None], strict=True):

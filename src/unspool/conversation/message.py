@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from unspool.errors import InputError
+from unspool.images import Image
 from unspool.text import reasoning
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -19,11 +20,13 @@ class Message:
     reasoning: str | None = None
     extra: Mapping[str, Any] | None = None
     """What only templates read, such as tool calls."""
-    images: tuple[Any, ...] = ()
-    recalled: str = field(default="", compare=False)
-    """Earlier turns that the model sees before the content, for as long as this message is in the window."""
+    images: tuple[Image, ...] = ()
     tokens: Sequence[int] = field(default=(), compare=False, repr=False)
     """The ids that were drawn. The same text tokenized again can differ, and would miss the cache."""
+
+    @property
+    def name(self) -> str:
+        return str(self.extra.get("name", "")) if self.extra else ""
 
     def as_dict(self) -> dict[str, Any]:
         optional = {"pinned": self.pinned, "reasoning": self.reasoning, "images": list(self.images)}
@@ -45,22 +48,30 @@ def checked_text(text: object, what: str) -> str:
     return text
 
 
-def parse_messages(messages: object) -> list[Message]:
-    """Read messages in OpenAI's form."""
+def parse_images(images: Any, *, from_files: bool) -> tuple[Image, ...]:
+    """One image or several."""
+    several = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray)
+    return tuple(Image.of(image, from_files=from_files) for image in (images if several else [images]))
+
+
+def parse_messages(messages: object, *, from_files: bool = True) -> list[Message]:
+    """Read messages in OpenAI's form. Without `from_files`, an image cannot be a path."""
     if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
         raise InputError('messages must be a list like [{"role": "user", "content": "Hello"}].')
-    return [_parse(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_parse(message, f"messages[{index}]", from_files) for index, message in enumerate(messages)]
 
 
-def _parse(given: object, where: str) -> Message:
+def _parse(given: object, where: str, from_files: bool) -> Message:
     if not isinstance(given, Mapping):
         raise InputError(f"{where} must have a role and a content, not be {given!r:.60}.")
     role = _ROLES.get(str(given.get("role")).lower())
     if role is None:
         raise InputError(f"{where}.role must be system, user, assistant or tool, not {given.get('role')!r:.40}.")
-    content = given.get("content")
+    content, images = given.get("content"), parse_images(given.get("images") or (), from_files=from_files)
     if isinstance(content, list):
-        content = "\n".join(_part(part, f"{where}.content") for part in content)
+        parts = [_part(part, f"{where}.content") for part in content]
+        content = "\n".join(part for part in parts if isinstance(part, str))
+        images += tuple(part for part in parts if isinstance(part, Image))
     content = checked_text("" if content is None and role == "assistant" else content, f"{where}.content")
     thought = given.get("reasoning") or given.get("reasoning_content") or None
     if role == "assistant" and thought is None and (apart := reasoning.split(content))[0] is not None:
@@ -71,10 +82,14 @@ def _parse(given: object, where: str) -> Message:
         pinned=bool(given.get("pinned")),
         reasoning=None if thought is None else checked_text(thought, f"{where}.reasoning"),
         extra={key: given[key] for key in _PASSED_ON if given.get(key)} or None,
+        images=images,
     )
 
 
-def _part(part: object, where: str) -> str:
+def _part(part: object, where: str) -> str | Image:
+    if isinstance(part, Mapping) and part.get("type") == "image_url":
+        url = part.get("image_url")
+        return Image.of(url.get("url") if isinstance(url, Mapping) else url, from_files=False)
     if not isinstance(part, Mapping) or part.get("type") != "text":
         raise InputError(f"{where} can hold only text and image_url parts, not {part!r:.60}.")
     return checked_text(part.get("text"), where)

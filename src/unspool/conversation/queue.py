@@ -5,15 +5,22 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from unspool.engine.generation import Outcome
 from unspool.options import Options
 from unspool.reply import Reply
 from unspool.runtime import Prompt, Runtime
 
-Commit = Callable[[Outcome], None]
-Begin = Callable[[Reply], tuple[Prompt, Options, Commit]]
-"""Reads the history when its turn comes, and changes nothing. Only the `Commit` does, if the reply succeeds."""
+
+class Commit(NamedTuple):
+    started: Callable[[], None]
+    ended: Callable[[Outcome | None], None]
+    """With None if the reply failed."""
+
+
+Begin = Callable[[], tuple[Prompt, Options, Commit]]
+"""Reads the history when its turn comes, and changes nothing. Only the `Commit` does."""
 
 
 class TurnQueue:
@@ -46,16 +53,16 @@ class TurnQueue:
             last.feed.wait(None)
 
     def _start(self, reply: Reply, begin: Begin) -> None:
-        prompt, options, commit = begin(reply)
+        prompt, options, commit = begin()
         job = self._runtime.job(prompt, options, reply)
         reply.feed.before_done = partial(self._finish, commit)
         self._runtime.engine.submit([job])
+        commit.started()
 
     def _finish(self, commit: Commit, outcome: Outcome | None) -> None:
         with self._lock:
             try:
-                if outcome is not None:
-                    commit(outcome)
+                commit.ended(outcome)
             finally:
                 self._turns.popleft()
                 self._start_next()

@@ -1,4 +1,4 @@
-"""A chat as a JSON file."""
+"""A chat or a room as a JSON document."""
 
 import json
 import math
@@ -10,64 +10,84 @@ from unspool import files
 from unspool import options as request_options
 from unspool.conversation.message import Message, parse_messages
 from unspool.errors import InputError
+from unspool.sampling import presets
 
 FORMAT, VERSION = "unspool-chat", 1
+_SAMPLERS = ("sampler", "preset", "stages")
 
 
 @dataclass(frozen=True)
-class SavedChat:
-    messages: Sequence[Message]
-    template_options: Mapping[str, Any]
-    options: Mapping[str, Any]
+class Saved:
+    messages: list[Message]
+    settings: dict[str, Any]
+    """`options`, `template_options` and `recall`; for a room also `room`, with its cast and order."""
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_plain, value))
-    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+def kind_of(settings: Mapping[str, Any]) -> str:
+    return "room" if "room" in settings else "chat"
 
 
 def plain_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options that JSON can hold. Samplers become their keywords; functions are left out."""
-    spread = {}
+    """Checked options as JSON values. Functions, and samplers that hold one, are left out."""
+    plain = {}
     for name, value in options.items():
-        spread.update(value.options() if name in ("sampler", "preset") else {})
-    spread.update(options)
-    if "logit_bias" in spread:
-        spread["logit_bias"] = [[token, bias if math.isfinite(bias) else False] for token, bias in spread["logit_bias"]]
-    return {name: value for name, value in spread.items() if _is_plain(value)}
+        try:
+            plain[name] = json.loads(json.dumps(_finite(presets.describe(value) if name in _SAMPLERS else value)))
+        except (InputError, TypeError):
+            continue
+    return plain
 
 
-def dumps(chat: SavedChat) -> str:
-    document = {
-        "format": FORMAT,
-        "version": VERSION,
-        "template_options": chat.template_options,
-        "options": plain_options(chat.options),
-        "messages": [message.as_dict() for message in chat.messages],
-    }
+def _finite(value: Any) -> Any:
+    """JSON has no infinity, and a bias of false is a ban too."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return False if value == -math.inf else value
+
+
+def checked_options(plain: Any) -> dict[str, Any]:
+    """The inverse of `plain_options`."""
+    if not isinstance(plain, dict):
+        raise InputError("options must be an object.")
+    return request_options.checked({k: presets.rebuild(v) if k in _SAMPLERS else v for k, v in plain.items()})
+
+
+def message_form(message: Message) -> dict[str, Any]:
+    form = message.as_dict()
+    return form | {"images": [image.data_url() for image in message.images]} if message.images else form
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
     try:
-        return json.dumps(document, ensure_ascii=False, indent=1) + "\n"
+        return json.dumps(value, ensure_ascii=False, indent=indent)
     except (TypeError, ValueError) as error:
         raise InputError(f"The chat cannot be saved: {error}. Use plain values in template_options.") from None
 
 
-def write(path: files.StrPath, chat: SavedChat) -> None:
-    files.write_text(path, dumps(chat))
+def dumps(settings: Mapping[str, Any], messages: Sequence[Message]) -> str:
+    document = {"format": FORMAT, "version": VERSION, **settings, "messages": list(map(message_form, messages))}
+    return to_json(document, indent=1) + "\n"
 
 
-def read(path: files.StrPath) -> SavedChat:
+def read(path: files.StrPath) -> Saved:
+    return parse(files.read_json(path), str(path))
+
+
+def parse(document: Any, name: str) -> Saved:
     """Read Unspool's format, a list of OpenAI messages, or an object with such a list as `messages`."""
-    document = files.read_json(path)
     if not isinstance(document, dict):
         document = {"messages": document}
     version = document.get("version", VERSION)
     if not isinstance(version, int) or version > VERSION:
-        raise InputError(f"{path} has format version {version!r}, and this Unspool reads up to {VERSION}. Upgrade it.")
-    template_options, options = document.get("template_options", {}), document.get("options", {})
+        raise InputError(f"{name} has format version {version!r}, and this Unspool reads up to {VERSION}. Upgrade it.")
+    kinds = {"options": dict, "template_options": dict, "recall": int, "room": dict, "tools": list}
+    settings = {key: document[key] for key in kinds if key in document}
     try:
-        if not isinstance(template_options, dict) or not isinstance(options, dict) or "preset" in options:
-            raise InputError("options and template_options must be objects of plain settings.")
-        return SavedChat(parse_messages(document.get("messages")), template_options, request_options.checked(options))
+        for key, value in settings.items():
+            if not isinstance(value, kinds[key]):
+                raise InputError(f"{key} cannot be {value!r:.40}.")
+        return Saved(parse_messages(document.get("messages"), from_files=False), settings)
     except InputError as error:
-        raise InputError(f"{path} is not a saved chat, or is damaged: {error}") from None
+        raise InputError(f"{name} is not a saved chat, or is damaged: {error}") from None

@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from unspool.conversation import turns
 from unspool.conversation.layout import Typesetter
 from unspool.conversation.message import Message
+from unspool.conversation.recall import Recalled
 from unspool.engine.cache import Owner
 from unspool.errors import InputError
 from unspool.options import Options
 from unspool.runtime import Prompt, Runtime
-from unspool.window.policy import Window
+from unspool.window.policy import Window, slide
 
 Cast = Callable[[Sequence[int]], list[tuple[int, Message]]]
 """From the indices that are in view to the messages that the model gets, each with the index it stands for."""
@@ -45,6 +46,8 @@ class View:
         """Tokens in the window when the last reply ended."""
         self.ghosts: list[Message] = []
         """Turns that the history no longer has but the cells do. They are shifted out when the next reply starts."""
+        self.recalled: dict[int, Recalled] = {}
+        """What stands before a message in view, for as long as that stays."""
         self._runtime = runtime
         self._rewound = False
 
@@ -59,6 +62,7 @@ class View:
 
     def rewind(self, length: int) -> None:
         """The history has changed from message `length` on."""
+        self.recalled = {at: quoted for at, quoted in self.recalled.items() if at < length}
         if length < self.seen:
             kept = [index for index in self.indices if index < length]
             if len(self.indices) - len(kept) < self.seen - length:  # it reaches into what had left
@@ -69,14 +73,18 @@ class View:
     def reset(self) -> None:
         """Fit the whole history afresh."""
         self.indices, self.seen, self.dropped, self.ghosts, self._rewound = [], 0, 0, [], False
+        self.recalled = {}
 
     def plan(self, cast: Cast, length: int, options: Options, *, continuing: bool = False) -> Plan:
         runtime, indices = self._runtime, self.visible(length)
         pairs = cast(indices)
-        first = next((at for at, (_, message) in enumerate(pairs) if message.role != "system"), len(pairs))
+        first = next((at for at, (_, message) in enumerate(pairs) if message.role == "user"), len(pairs))
         ghosts = self.ghosts if options.overflow == "slide" and 0 <= options.keep <= 4 else []
         pairs[first:first] = [(GHOST, ghost) for ghost in ghosts]
-        messages = [message for _, message in pairs]
+        messages = [
+            replace(message, content=self.recalled[at].text + message.content) if at in self.recalled else message
+            for at, message in pairs
+        ]
         layout = self.typesetter.lay_out(messages, continuing=continuing)
         if len(started := runtime.with_start(layout.tokens)) > len(layout.tokens):
             layout = layout.after_one_more(started)
@@ -102,8 +110,15 @@ class View:
             ends=template.ends,
             stop=tuple(f"{gap}{label}:" for label in template.labels for gap in ("\n", "\n\n")),
             opening=layout.opening,
+            media=layout.media,
         )
         return Plan(prompt, indices, groups, self.dropped)
+
+    def staying(self, plan: Plan, extra: int) -> set[int]:
+        """The indices that would still be in view after `extra` more tokens."""
+        prompt, info = plan.prompt, self._runtime.info
+        window, _ = slide(prompt.window, len(prompt.tokens) + extra, info.context, shift=info.can_shift)
+        return set(plan.indices).difference(*(group for group, _ in plan.turns[: window.dropped_turns]))
 
     def commit(self, plan: Plan, window: Window, written: int) -> None:
         """Follow the window as a reply of `written` tokens left it."""
@@ -113,4 +128,5 @@ class View:
         self.seen = plan.indices[-1] + 1 if plan.indices else 0
         self.dropped = plan.dropped + sum(tokens for _, tokens in left)
         self.used = plan.prompt.total + written - window.dropped
+        self.recalled = {at: quoted for at, quoted in self.recalled.items() if at not in gone}
         self.ghosts, self._rewound = [], False

@@ -153,6 +153,19 @@ class Cache:
             self.slots.remove(slot)
             self._vacate(slot)
 
+    def export(self, owner: Owner) -> Slot | None:
+        """A parked copy of the newest idle slot that `owner` can go on from."""
+        kin = [slot for slot in self.slots if slot.owner.family is owner.family and not slot.busy]
+        slot = max(reversed(kin), key=lambda slot: slot.owner is owner, default=None)
+        if slot is None:
+            return None
+        state = slot.state if slot.id is None else self.backend.save(slot.id)
+        return Slot(None, owner, slot.tokens.copy(), slot.exact, state=state)
+
+    def adopt(self, owner: Owner, tokens: list[int], exact: int, *, state: bytes) -> None:
+        """Park cells that were exported earlier."""
+        self.slots.append(Slot(None, owner, tokens, exact, state=state, busy=False, wanted_again=True))
+
     def discard_idle(self, which: Callable[[Slot], bool]) -> None:
         for slot in [slot for slot in self.slots if not slot.busy and which(slot)]:
             self.discard(slot)

@@ -45,6 +45,10 @@ class Engine:
         self._thread.start()
         atexit.register(self.close)  # a daemon thread must not be inside native code when that is unloaded
 
+    @property
+    def is_open(self) -> bool:
+        return not self._closing
+
     def check_open(self) -> None:
         if self._closing:
             raise ModelClosed("The model is closed. Load it again.")

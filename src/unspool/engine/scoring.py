@@ -15,7 +15,7 @@ _STRIDE = 64  # tokens at a time, since each has a row of logits as wide as the 
 class Scoring(Job):
     def __init__(self, prompt: list[int], window: Window, owner: Owner, tokens: list[int], context: int) -> None:
         self.result: Future[list[float]] = Future()
-        sequence = Sequence(prompt.copy(), window, owner)
+        self.sequence = sequence = Sequence(prompt.copy(), window, owner)
         sequence.job = self
         self.sequences = [sequence] if tokens else []
         self._tokens = tokens

@@ -60,6 +60,8 @@ class Job(ABC):
     """If set, it runs in an otherwise empty pool, and this is the family of its sequences, which no one else has."""
     wanted_again = False
     """Its owner is likely to come back, so its cells are worth parking."""
+    media: object = None
+    """Kept alive for the backend, while the job runs."""
     cancelled = False
     """Set from any thread."""
 

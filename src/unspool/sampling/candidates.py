@@ -98,7 +98,7 @@ class Candidates:
         if k >= len(logits):
             return self
         if k == 1:
-            return self.keep(logits.argmax(keepdims=True))
+            return self.keep(np.array([logits.argmax()]))
         if len(logits) >= 8 * _COLUMNS and k <= _COLUMNS // 2:
             # The k-th highest of the columns' maxima is a floor under the top k, found in one vector pass.
             maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)

@@ -16,7 +16,7 @@ from unspool.sampling.draw import draw
 from unspool.sampling.sampler import Sampler
 from unspool.sampling.stage import Step, name_of
 from unspool.sampling.structure import Structure
-from unspool.sampling.transforms import END, REDRAW, Transform, Verdict, for_reply
+from unspool.sampling.transforms import REDRAW, Transform, Verdict, for_reply
 
 Trace = list[tuple[str, Candidates]]
 """What was left after each rule, by its name. The first entry is the model's own distribution."""
@@ -87,7 +87,7 @@ class Chain:
             drawn = draw(trace[-1][1], self.seed, step.position)
             token, judge = self._judge(trace[-1][1], drawn, step)
             if token is not REDRAW:
-                return Pick(None if token is END else token, trace)
+                return Pick(None if isinstance(token, Verdict) else token, trace)
             rejected = judge, (rejected or masked[-1])[1].without([drawn])
 
     def best(self, logits: Floats, count: int) -> list[tuple[float, Pick]]:

@@ -108,7 +108,7 @@ def _with(stage: Any, options: Mapping[str, Any]) -> Any:
 
 def _switched_on(kind: type[Stage], options: Mapping[str, Any]) -> bool:
     """Whether `options` give one of the stage's switches (or, if it has none, any keyword) a value that counts."""
-    declared = [field for field in params_of(kind).values() if field.option]
-    switches = [field for field in declared if field.is_switch] or declared
-    given = any(field.option in options and options[field.option] != field.off for field in switches)
+    declared = {field.option: field for field in params_of(kind).values() if field.option}
+    switches = {option: field for option, field in declared.items() if field.is_switch} or declared
+    given = any(option in options and options[option] != field.off for option, field in switches.items())
     return given and not _with(kind(), options).is_off

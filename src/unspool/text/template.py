@@ -20,7 +20,8 @@ _TRANSCRIPT = (
     "{% for message in messages %}"
     "{% if message.role == 'system' %}{{ message.content | trim }}\n\n"
     "{% elif labelled and message.role == 'user' %}{{ message.content | trim }}\n"
-    "{% else %}{{ assistant if message.role == 'assistant' else message.role | capitalize }}: {{ message.content | trim }}\n"
+    "{% else %}{{ assistant if message.role == 'assistant' else message.role | capitalize }}: "
+    "{{ message.content | trim }}\n"
     "{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ assistant }}:{% endif %}"
 )
@@ -79,7 +80,7 @@ class ChatTemplate:
     def render(
         self, entries: Sequence[Entry], options: Mapping[str, Any], now: datetime, *, prompt: bool, merge: bool = False
     ) -> Rendered:
-        """`entries` are already guarded. If the template rejects or ignores them, they are reshaped until it does not."""
+        """`entries` are already guarded. They are reshaped until the template neither rejects nor ignores them."""
         variables = {**self._variables, "strftime_now": now.strftime, **options, "add_generation_prompt": prompt}
         seconds = _SECONDS + _SECONDS_EACH * len(entries)
         enclosed = [{**entry, "content": marks.enclose(entry["content"], at)} for at, entry in enumerate(entries)]

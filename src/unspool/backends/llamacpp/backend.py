@@ -71,7 +71,7 @@ class LlamaBackend(Backend):
         logits = np.empty((0, self.tokenizer.size), np.float32)
         if rows:
             address = ctypes.addressof(lib.llama_get_logits(self._context).contents)
-            buffer = (ctypes.c_float * (rows * self.tokenizer.size)).from_address(address)
+            buffer: Any = (ctypes.c_float * (rows * self.tokenizer.size)).from_address(address)
             logits = np.frombuffer(buffer, np.float32).reshape(rows, -1)
             logits.flags.writeable = False
         results, row = [], 0

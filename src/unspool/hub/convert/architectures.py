@@ -91,7 +91,7 @@ class Rotary(Architecture):
             raise self.checkpoint.refuse("it rotates only part of each head")
         # llama.cpp has no sliding window for these, and agrees with the original only within one window.
         window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
-        writer.add_context_length(min(config["max_position_embeddings"], window or math.inf))
+        writer.add_context_length(min(config["max_position_embeddings"], window or 2**31))
         writer.add_block_count(self.layers)
         writer.add_embedding_length(config["hidden_size"])
         writer.add_feed_forward_length(config["intermediate_size"])
