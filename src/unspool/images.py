@@ -81,7 +81,7 @@ def _flatten(picture: Any) -> Any:
 
 def _decode(data: bytes, name: str) -> tuple[Any, str]:
     from PIL import Image as Pillow
-    from PIL import ImageOps
+    from PIL import ImageOps, UnidentifiedImageError
 
     try:
         with warnings.catch_warnings(action="ignore", category=Pillow.DecompressionBombWarning):
@@ -95,7 +95,7 @@ def _decode(data: bytes, name: str) -> tuple[Any, str]:
     except Pillow.DecompressionBombError:
         raise InputError(f"{name} has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down.") from None
     except Exception as error:  # Pillow's decoders raise many kinds
-        reason = "its format is unknown" if isinstance(error, Pillow.UnidentifiedImageError) else error
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(
             f"{name} cannot be read as a picture: {reason}. Pass a whole PNG, JPEG or WebP file."
         ) from None

@@ -3,38 +3,68 @@
 import os
 from typing import Any
 
-from unspool import files
+from unspool import extras, files
 from unspool import options as request_options
 from unspool.backends.base import Backend
 from unspool.backends.settings import Settings
 from unspool.errors import OptionError
-from unspool.hub import names, resolve
+from unspool.hub import kinds, names, resolve
 from unspool.model import Model
 from unspool.params import params_of
 from unspool.text import jinja
 
 
-def load(source: Any = None, **options: Any) -> Model:
+def load(source: Any = None, *, tokenizer: Any = None, **options: Any) -> Model:
     """Load a GGUF file, a Hugging Face folder, or a hub name such as "owner/name" or "owner/name:Q4_K_M".
 
-    Without a `source`, load `UNSPOOL_MODEL` or the default model. `options` size the model (`context`,
-    `batch_size`, `threads`, `gpu_layers`, ...); any option of `generate` among them becomes a default.
+    Without a `source`, load `UNSPOOL_MODEL` or the default model. A transformers model that is already loaded
+    works too, with its `tokenizer`. `options` size the model (`context`, `batch_size`, `threads`, `gpu_layers`,
+    ...); any option of `generate` among them becomes a default.
     """
     given = request_options.canonical(options)
     if given.get("context") == 0:  # llama.cpp's way to ask for the model's own
         del given["context"]
+    if isinstance(source, tuple) and len(source) == 2:
+        source, tokenizer = source
+    loaded = hasattr(source, "config") and hasattr(source, "forward")
+    given.setdefault("backend", "transformers" if loaded else "llama.cpp")
     settings = Settings(**{name: given.pop(name) for name in params_of(Settings) if name in given})
     defaults = request_options.checked(given)
     request_options.resolve({}, defaults)
     template = _template(settings.template)
-    return Model(_open(source, settings), defaults, template)
+    if loaded:
+        return Model(_wrap(source, tokenizer, settings), defaults, template)
+    name = names.parse(source)
+    backend = _open_gguf(name, settings) if settings.backend == "llama.cpp" else _open_folder(name, settings)
+    return Model(backend, defaults, template, name=f"{name.place}:{name.tag}" if name.tag else str(name.place))
 
 
-def _open(source: Any, settings: Settings) -> Backend:
-    found = resolve.gguf_for(names.parse(source))
+def _open_gguf(name: names.Name, settings: Settings) -> Backend:
+    found = resolve.gguf_for(name)
     from unspool.backends.llamacpp.opening import open_gguf
 
-    return open_gguf(found.path, settings)
+    return open_gguf(found.path, settings, found.projector)
+
+
+def _open_folder(name: names.Name, settings: Settings) -> Backend:
+    extras.require("transformers", "The transformers backend")
+    folder = resolve.folder_for(name, code=settings.trust_remote_code)
+    config = kinds.read_settings(folder / "config.json")
+    kinds.require_causal(str(name.place), config)
+    from unspool.backends.transformers import opening
+
+    if not settings.trust_remote_code and not opening.knows(config.get("model_type")):
+        kinds.require_no_code(str(name.place), config)
+    return opening.open_folder(folder, settings)
+
+
+def _wrap(model: Any, tokenizer: Any, settings: Settings) -> Backend:
+    if settings.backend != "transformers":
+        raise OptionError("A model that is already loaded runs only on the transformers backend. Leave backend out.")
+    from unspool.backends.transformers.opening import open_loaded
+
+    kinds.require_causal(type(model).__name__, model.config.to_dict())
+    return open_loaded(model, tokenizer, settings)
 
 
 def _template(given: str | None) -> str | None:

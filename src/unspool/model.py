@@ -122,7 +122,7 @@ class Model:
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
         settings = {"template_options": template_options or {}, "recall": recall}
         chat = Chat(self.runtime, self._bookmarks, history, settings, request_options.checked(options))
-        return chat.attach(store and Journal(store, self.name), resumed=False)
+        return chat.attach(self._journal(store), resumed=False)
 
     def room(
         self,
@@ -152,7 +152,7 @@ class Model:
         }
         defaults = request_options.over(request_options.checked(from_file), request_options.checked(options))
         room = Room(self.runtime, cast, [], settings, defaults, **own)
-        room.attach(store and Journal(store, self.name), resumed=False)
+        room.attach(self._journal(store), resumed=False)
         for character in cast:
             if character.greeting:
                 room.say(character.name, fill(character.greeting, character.name, room.user))
@@ -178,10 +178,12 @@ class Model:
         journal = Journal(store, self.name, id, summary.revision, len(found.messages))
         return self._reopen(found, journal if keep_storing else None, options)
 
+    def _journal(self, store: Store | None) -> Journal | None:
+        return None if store is None else Journal(store, self.name)
+
     def _reopen(self, found: saved.Saved, journal: Journal | None, options: dict[str, Any]) -> Chat | Room:
         settings = found.settings | {key: options.pop(key) for key in ("template_options", "recall") if key in options}
-        if store := options.pop("store", None):
-            journal = Journal(store, self.name)
+        journal = self._journal(options.pop("store", None)) or journal
         own = {key: options.pop(key) for key in ("order", "user", "scenario") if key in options and "room" in settings}
         defaults = request_options.over(
             saved.checked_options(settings.pop("options", {})), request_options.checked(options)

@@ -3,7 +3,8 @@
 import os
 import warnings
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from unspool.errors import OptionError, UnspoolWarning
 from unspool.params import Checked, param
@@ -14,8 +15,13 @@ _SMALLEST_DEFAULT_CONTEXT = 512
 _LARGEST_DEFAULT_POOL = 16384
 
 
+def _path(value: Any) -> Path:
+    return Path(value).expanduser().absolute()
+
+
 @dataclass(frozen=True)
 class Settings(Checked):
+    backend: str = param("llama.cpp", "What does the arithmetic.", choices=("llama.cpp", "transformers"))
     context: int | None = param(
         None,
         "Tokens that one sequence may hold. Default: the model's own, up to 32,768 and within memory.",
@@ -43,6 +49,22 @@ class Settings(Checked):
     template: str | None = param(
         None, "A Jinja chat template, or a file with one, in place of the model's own.", kind=str, parse=os.fspath
     )
+    lora: Path | None = param(None, "A LoRA adapter, as a GGUF file.", kind=str, parse=_path)
+    lora_scale: float = param(1.0, "How strongly the adapter counts.", low=-100, high=100)
+    mmproj: Path | Literal[False] | None = param(
+        None, "The projector that lets the model see images; false for none. Default: the one that came with it.",
+        kind=str, parse=lambda value: False if value in (False, "false") else _path(value),
+    )  # fmt: skip
+    image_tokens: int | None = param(
+        None, "About the most tokens that one image may take. Default: half the context, up to 1,024.",
+        kind=int, low=1, high=2**19,
+    )  # fmt: skip
+    trust_remote_code: bool = param(False, "Let transformers run the Python code in the model's repository.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.backend != "llama.cpp" and (self.lora or self.mmproj):
+            raise OptionError("lora and mmproj take GGUF files, which need the llama.cpp backend. Leave backend out.")
 
 
 class Pool(NamedTuple):

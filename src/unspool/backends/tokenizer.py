@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import pairwise
 
 from unspool.errors import InputError
 
@@ -103,7 +104,7 @@ class Tokenizer(ABC):
                 last = marker.start()
                 cuts.add(last)
         edges = [0, *sorted(cuts), len(text)]
-        yield from (text[start:end] for start, end in zip(edges, edges[1:], strict=False))
+        yield from (text[start:end] for start, end in pairwise(edges))
 
     def _encode_after(self, text: str, after: str) -> list[int]:
         if after:

@@ -248,10 +248,16 @@ class Conversation:
         if question.role == "assistant" and self._speaker_of(question) == turn.speaker:  # its own words
             return view, plan, recall.Recalled()
         spare = self._runtime.info.context * 3 // 4 - plan.prompt.window.pinned  # recall must not cut the question
+        budget, tokenizer = min(self._recall_budget, spare), self._runtime.tokenizer
         found = recall.recall(
-            self._index, self._history, question.content,
-            present=present, turn_of=self._turn_of, budget=min(self._recall_budget, spare), tokenizer=self._runtime.tokenizer,
-        )  # fmt: skip
+            self._index,
+            self._history,
+            question.content,
+            present=present,
+            turn_of=self._turn_of,
+            budget=budget,
+            tokenizer=tokenizer,
+        )
         if found.indices:
             view.recalled = {**view.recalled, newest: found}
             plan = self._plan(view, turn, options)

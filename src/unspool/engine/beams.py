@@ -69,7 +69,7 @@ class Beams(Generation):
 
     def _stream(self, beams: list[Branch]) -> None:
         """Stream the text that all beams agree on."""
-        agreed = os.path.commonprefix(["".join(beam.text.pieces) for beam in beams])
+        agreed = os.path.commonprefix(["".join(beam.text.pieces) for beam in beams])  # noqa: RUF071 (text)
         if len(agreed) > self._streamed:
             self._listener.piece(agreed[self._streamed :])
             self._streamed = len(agreed)

@@ -1,12 +1,25 @@
 """What a config.json says about whether a model can write text at all."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from unspool.errors import ModelError
+from unspool import files
+from unspool.errors import InputError, ModelError
 
 _OTHER_HEADS = ("MaskedLM", "Classification", "QuestionAnswering", "ForCTC")
 _ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "mpnet", "deberta-v2", "modernbert")
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """One of a model's JSON files; empty if there is no such file."""
+    try:
+        found = files.read_json(path) if path.exists() else {}
+    except InputError as error:
+        raise ModelError(f"{error} Fetch the model again.") from None
+    if not isinstance(found, dict):
+        raise ModelError(f"{path} is damaged: it should hold a JSON object. Fetch the model again.")
+    return found
 
 
 def require_causal(name: str, config: Mapping[str, Any]) -> None:

@@ -43,7 +43,7 @@ TOOLS = {
     "transformers": _Tool(
         _COMMON | _CUTOFFS | {"repeat_penalty": "repetition_penalty", "logit_bias": "sequence_bias"},
         {"top_k": 50, "repeat_last_n": -1},
-        {"num_beams": 1, "penalty_alpha": 0, "guidance_scale": 1, "top_h": 0, "bad_words_ids": [], "suppress_tokens": []},
+        {"num_beams": 1, "penalty_alpha": 0, "guidance_scale": 1, "top_h": 0, "bad_words_ids": []},
     ),
     "llama.cpp": _Tool(
         _COMMON | _PENALTIES | _NEWER | _same("top_n_sigma", "mirostat", "logit_bias")

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from unspool import extras
 from unspool.errors import OptionError, suggest
 from unspool.files import StrPath
 from unspool.params import params_of
@@ -80,6 +81,13 @@ class Sampler:
     def options(self) -> dict[str, Any]:
         """The keywords of the stages that have any. Their order is not among them."""
         return {option: getattr(stage, name) for stage in self for option, name in keywords_of(stage).items()}
+
+    def as_logits_processor(self, tokenizer: Any, *, transform: Any = (), seed: int | None = None) -> Any:
+        """This sampler and any transforms, for the `logits_processor` list of transformers' `generate`."""
+        extras.require("transformers", "A LogitsProcessor")
+        from unspool.sampling.adapters import SamplerProcessor
+
+        return SamplerProcessor(self, tokenizer, transform, seed)
 
     def save(self, path: StrPath) -> None:
         """Write a preset, as versioned TOML."""

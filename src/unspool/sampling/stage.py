@@ -95,7 +95,7 @@ class _Function(Stage):
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
         size = step.tokenizer.size
-        returned = self.function(step.history, candidates.spread(candidates.logits, size, -np.inf))
+        returned = self._call(step.history, candidates.spread(candidates.logits, size, -np.inf))
         try:
             logits = np.array(returned, np.float32)
         except (TypeError, ValueError):
@@ -105,9 +105,25 @@ class _Function(Stage):
             raise SamplingError(f"The stage {self.name} returned {what}. Return an array of {size} logits.")
         return Candidates(logits)
 
+    def _call(self, history: Ids, logits: Floats) -> Any:
+        return self.function(history, logits)
+
+
+class _Processor(_Function):
+    """A transformers `LogitsProcessor`, which takes a batch of tensors."""
+
+    def _call(self, history: Ids, logits: Floats) -> Any:
+        import torch
+
+        processor: Any = self.function
+        return processor(torch.tensor(history)[None], torch.from_numpy(logits)[None])[0].numpy()
+
 
 def as_stage(rule: Stage | StageFunction) -> Stage:
-    return rule if isinstance(rule, Stage) else _Function(rule)
+    if isinstance(rule, Stage):
+        return rule
+    from_transformers = any(kind.__name__ in ("LogitsProcessor", "LogitsProcessorList") for kind in type(rule).__mro__)
+    return _Processor(rule) if from_transformers else _Function(rule)
 
 
 def name_of(function: object) -> str:

@@ -1,4 +1,4 @@
-"""Text as search terms: folded, stemmed for English and Russian, and in pairs of characters for Chinese and Japanese."""
+"""Text as search terms: folded, stemmed for English and Russian, and in pairs of characters for Chinese."""
 
 import re
 import threading
@@ -17,7 +17,8 @@ _COMMON = frozenset(
     а бы был была были было в вам вас во вот все вы где да для до его ее если есть еще же за и из или их к как какая
     какие какого какое какой когда кто ли меня мне мое моего моей мои мой мою моя мы на напомни не нет но ну о он она
     они от по пожалуйста помнишь почему с скажи так там тебе тебя то ты у уже чем что это я
-    的 了 是 我 你 他 她 它 们 在 有 和 吗 呢 吧 啊 什 么 这 那 不 也 就 都 个 一 请 哪 谁 什么 我的 你的 我们 是什 记得 怎么
+    的 了 是 我 你 他 她 它 们 在 有 和 吗 呢 吧 啊 什 么 这 那 不 也 就 都 个 一 请 哪 谁
+    什么 我的 你的 我们 是什 记得 怎么
     """.split()  # noqa: SIM905
 )
 _stemming = threading.Lock()  # a stemmer keeps the word that it is working on

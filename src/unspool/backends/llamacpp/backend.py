@@ -3,15 +3,20 @@
 import ctypes
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits
+from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits, Media
 from unspool.backends.llamacpp import native
 from unspool.backends.llamacpp.native import lib
 from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
 from unspool.errors import BackendError
+from unspool.images import Image
+
+if TYPE_CHECKING:
+    from unspool.backends.llamacpp.vision import Vision
 
 _ABORTED = 2
 _SHORTEST_INTERRUPTIBLE = 32  # tokens
@@ -25,6 +30,7 @@ class LlamaBackend(Backend):
 
     def __init__(self, model: Any, info: Info, *, stateful: bool, flash_attention: bool | None) -> None:
         self.tokenizer = LlamaTokenizer(model)
+        self.vision: Vision | None = None
         self._model = model
         self._stateful = stateful
         self._sliding_window = lib.llama_model_n_swa(model)
@@ -52,7 +58,57 @@ class LlamaBackend(Backend):
         self._batch = lib.llama_batch_ext_init(self._context)
         self.info = replace(info, can_shift=info.can_shift and bool(lib.llama_memory_can_shift(self._memory)))
 
+    def apply_adapter(self, path: Path, scale: float) -> None:
+        native.apply_adapter(self._model, self._context, path, scale)
+
+    def add_vision(self, path: Path, most_tokens: int) -> None:
+        from unspool.backends.llamacpp.vision import Vision
+
+        threads, use_gpu = self.info.threads, self.info.gpu_layers > 0
+        self.vision = Vision(path, self._model, threads=threads, use_gpu=use_gpu, most_tokens=most_tokens)
+
+    def prepare_image(self, image: Image) -> Media:
+        return self.vision.prepare(image) if self.vision else super().prepare_image(image)
+
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        if self.vision is not None:
+            chunks = [self._past_images(chunk, self.vision) for chunk in chunks]
+        return self._forward_text(chunks)
+
+    def _past_images(self, chunk: Chunk, vision: "Vision") -> Chunk:
+        """Evaluate a chunk as far as its last image row, and return the text that is left."""
+        text_from = 0
+        for at, token in enumerate(chunk.tokens):
+            if token < 0:
+                self._forward_text([Chunk(chunk.sequence, chunk.tokens[text_from:at], chunk.start + text_from, 0)])
+                text_from = at + 1
+                tile, row = vision.find(token)
+                if row == tile.count - 1:  # a tile goes in whole, even if it came in several chunks
+                    self._forward_rows(chunk.sequence, vision.rows(tile), chunk.start + at - row, tile.sees_ahead)
+        return Chunk(chunk.sequence, chunk.tokens[text_from:], chunk.start + text_from, chunk.outputs)
+
+    def _forward_rows(self, sequence: int, rows: Logits, start: int, sees_ahead: bool) -> None:
+        step = lib.llama_n_ubatch(self._context)
+        if sees_ahead and len(rows) > step:
+            raise BackendError(
+                f"This model reads an image's {len(rows)} tokens at once, but a step holds {step}. Raise batch_size to 512, or lower image_tokens."
+            )
+        lib.llama_memory_seq_rm(self._memory, sequence, start, -1)
+        position = (lib.llama_pos * 4)()
+        lib.llama_set_causal_attn(self._context, not sees_ahead)
+        try:
+            for first in range(0, len(rows), step):
+                lib.llama_batch_ext_clear(self._batch)
+                for index, row in enumerate(rows[first : first + step]):
+                    embedding = lib.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
+                    lib.llama_batch_ext_add_embd(self._batch, sequence, embedding)
+                    position[0] = start + first + index
+                    lib.llama_batch_ext_set_pos(self._batch, index, position)
+                self._process(0)
+        finally:
+            lib.llama_set_causal_attn(self._context, True)
+
+    def _forward_text(self, chunks: Sequence[Chunk]) -> list[Logits]:
         batch, position = self._batch, (lib.llama_pos * 4)()
         lib.llama_batch_ext_clear(batch)
         count = 0
@@ -66,7 +122,8 @@ class LlamaBackend(Backend):
                 if at >= first_output:
                     lib.llama_batch_ext_set_output_logits(batch, count, True)
                 count += 1
-        self._process(count)
+        if count:
+            self._process(count)
         rows = sum(chunk.outputs for chunk in chunks)
         logits = np.empty((0, self.tokenizer.size), np.float32)
         if rows:
@@ -142,6 +199,8 @@ class LlamaBackend(Backend):
     def close(self) -> None:
         if self._model is not None:
             self.tokenizer.close()
+            if self.vision is not None:
+                self.vision.close()
             lib.llama_batch_ext_free(self._batch)
             lib.llama_free(self._context)
             lib.llama_model_free(self._model)

@@ -91,3 +91,13 @@ def new_context(model: Any, **fields: Any) -> Any:
             f"llama.cpp cannot make a cache of {params.n_ctx} tokens: {complaint()}. Lower context or gpu_layers."
         )
     return context
+
+
+def apply_adapter(model: Any, context: Any, path: Path, scale: float) -> None:
+    """The model owns the adapter, and frees it."""
+    _complaints.clear()
+    adapter = lib.llama_adapter_lora_init(model, os.fsencode(path))
+    if not adapter or lib.llama_set_adapters_lora(
+        context, (lib.llama_adapter_lora_p_ctypes * 1)(adapter), 1, (ctypes.c_float * 1)(scale)
+    ):
+        raise ModelError(f"The adapter {path} does not fit this model: {complaint()}. Pass a GGUF LoRA made for it.")

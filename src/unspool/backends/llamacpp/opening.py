@@ -29,11 +29,14 @@ _RECOMMENDED = {
 }
 
 
-def open_gguf(path: Path, settings: Settings) -> LlamaBackend:
+def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None) -> LlamaBackend:
     header = read_header(path)
     _refuse_other_kinds(header)
     gpus = _usable_gpus(settings)
-    trial.ensure_loadable(header)
+    projector = _projector(header, settings, own_projector)
+    if settings.lora:
+        read_header(settings.lora)
+    trial.ensure_loadable(header, settings.lora, projector)
     trained = header.number("context_length") or None
     pool = size_pool(
         settings,
@@ -64,12 +67,30 @@ def open_gguf(path: Path, settings: Settings) -> LlamaBackend:
             threads=settings.threads or machine.cores(),
             can_shift=not stateful and _rotates_plainly(model, header, pool.context),
             gpu_layers=layers,
+            identity=f"{trial.fingerprint(*header.paths, settings.lora, projector)} {settings.lora_scale} "
+            f"{settings.flash_attention} {settings.image_tokens}",
             template=template if isinstance(template, str) else None,
             recommended=_recommended(header),
         )
         backend = LlamaBackend(model, info, stateful=stateful, flash_attention=settings.flash_attention)
         undo.pop_all()
+        undo.callback(backend.close)
+        if settings.lora:
+            backend.apply_adapter(settings.lora, settings.lora_scale)
+        if projector:
+            backend.add_vision(projector, settings.image_tokens or min(pool.context // 2, 1024))
+        undo.pop_all()
     return backend
+
+
+def _projector(header: Header, settings: Settings, own: Path | None) -> Path | None:
+    """One that merely lay beside the model is skipped where it could not work, so that text still does."""
+    if settings.mmproj is not None:
+        return read_header(settings.mmproj).paths[0] if settings.mmproj else None
+    if own is None or f"{header.architecture}.rope.dimension_sections" in header.metadata:
+        return None
+    metadata = read_header(own).metadata
+    return own if metadata.get("clip.has_vision_encoder") else None
 
 
 def _not_causal(header: Header) -> ModelError:

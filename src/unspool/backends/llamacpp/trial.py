@@ -20,17 +20,19 @@ _REFUSED = 3
 _EVERY_BYTE = "".join(map(chr, [*range(0x800), *range(0x800, 0xD800, 0x800), 0xE000, 0xF000, 0x1F600, 0x10FFFF]))
 
 
-def fingerprint(header: Header) -> str:
-    """A name that changes when the file or the native library does."""
-    stats = [(path.stat().st_ino, path.stat().st_size, path.stat().st_mtime_ns) for path in header.paths]
+def fingerprint(*paths: Path | None) -> str:
+    """A name that changes when one of the files, or the native library, does."""
+    stats = [path and (path.stat().st_ino, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     return hashlib.sha256(repr((stats, version("llama-cpp-python"))).encode()).hexdigest()[:32]
 
 
-def ensure_loadable(header: Header) -> None:
-    passed = files.home() / "checked" / fingerprint(header)
+def ensure_loadable(header: Header, lora: Path | None, projector: Path | None) -> None:
+    passed = files.home() / "checked" / fingerprint(*header.paths, lora, projector)
     if os.path.exists(passed):
         return
-    _run(f"{header.paths[0]} is damaged or unsupported; fetch it again or choose another", "load", header.paths[0])
+    suspects = " or ".join(str(path) for path in (header.paths[0], lora, projector) if path)
+    failure = f"{suspects} is damaged or unsupported; fetch it again or choose another"
+    _run(failure, "load", header.paths[0], lora or "", projector or "")
     with suppress(OSError):  # with a read-only home the trial is only repeated
         passed.parent.mkdir(parents=True, exist_ok=True)
         passed.touch()
@@ -51,7 +53,7 @@ def _run(failure: str, *arguments: str | Path) -> None:
         raise ModelError(f"{failure}. llama.cpp stopped with: {said[-1].strip()}")
 
 
-def _load(path: str) -> None:
+def _load(path: str, lora: str, projector: str) -> None:
     from unspool.backends.llamacpp import native
     from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
 
@@ -59,7 +61,13 @@ def _load(path: str) -> None:
     tokenizer = LlamaTokenizer(model)
     tokenizer.encode(_EVERY_BYTE)
     tokenizer.decode(range(tokenizer.size))
-    native.new_context(model, n_ctx=256, n_batch=8, n_ubatch=8, op_offload=False)  # builds the graph
+    context = native.new_context(model, n_ctx=256, n_batch=8, n_ubatch=8, op_offload=False)  # builds the graph
+    if lora:
+        native.apply_adapter(model, context, Path(lora), 1.0)
+    if projector:
+        from unspool.backends.llamacpp.vision import Vision
+
+        Vision(Path(projector), model, threads=1, use_gpu=False, most_tokens=-1)
 
 
 def _quantise(source: str, target: str, kind: str) -> None:
@@ -78,7 +86,7 @@ if __name__ == "__main__":
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     try:
         if sys.argv[1] == "load":
-            _load(sys.argv[2])
+            _load(*sys.argv[2:])
         else:
             _quantise(*sys.argv[2:])
     except UnspoolError as refusal:

@@ -15,6 +15,7 @@ from unspool.hub import kinds
 from unspool.hub.convert import verify, writer
 from unspool.hub.convert.architectures import ARCHITECTURES, Architecture
 from unspool.hub.convert.checkpoint import Checkpoint
+from unspool.hub.convert.projector import write_projector
 from unspool.hub.convert.vocabulary import read_vocabulary
 
 _DIRECT = ("Q8_0", "F16", "BF16", "F32")
@@ -63,7 +64,13 @@ def convert(folder: Path, name: str, tag: str, target: Path) -> Path | None:
                 trial.quantise(wide, scratch, tag)
             finally:
                 wide.unlink(missing_ok=True)
-    return None
+    if not architecture.sees:
+        return None
+    projector = target.with_name("mmproj-F16.gguf")
+    if not projector.exists():
+        with files.atomic(projector) as scratch, _understood(architecture.checkpoint):
+            write_projector(architecture.checkpoint, scratch)
+    return projector
 
 
 @contextmanager

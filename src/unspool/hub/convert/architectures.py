@@ -19,6 +19,7 @@ _GELU = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast", "gelu")
 class Architecture:
     arch: ClassVar[gguf.MODEL_ARCH]
     tied_by_default: ClassVar[bool] = False
+    sees: ClassVar[bool] = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
@@ -143,6 +144,21 @@ class Llama(Rotary):
         return np.asarray(1 / ((1 - kept) / rope["factor"] + kept))
 
 
+class SmolVLM(Llama):
+    """A Llama beside a vision tower, which goes into a file of its own."""
+
+    sees = True
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        usual = {"num_attention_heads": 32, "hidden_size": 4096, "num_hidden_layers": 32, "intermediate_size": 11008}
+        self.config = usual | checkpoint.config["text_config"]
+        self.require("model_type", "llama")
+
+    def rename(self, name: str) -> str | None:
+        return None if name.startswith(("model.vision_model.", "model.connector.")) else name.replace("text_model.", "")
+
+
 class Qwen2(Rotary):
     arch = gguf.MODEL_ARCH.QWEN2
 
@@ -221,5 +237,7 @@ ARCHITECTURES: dict[str, type[Architecture]] = {
     "gpt2": GPT2,
     "gpt_bigcode": StarCoder,
     "starcoder2": StarCoder2,
+    "idefics3": SmolVLM,
+    "smolvlm": SmolVLM,
 }
 """By the `model_type` in config.json."""

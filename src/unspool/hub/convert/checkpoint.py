@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from unspool import files
-from unspool.errors import InputError, ModelError
+from unspool.errors import ModelError
+from unspool.hub.kinds import read_settings
 
 _DTYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
@@ -38,15 +38,7 @@ class Checkpoint:
         self.config = self.settings("config.json")
 
     def settings(self, file: str) -> dict[str, Any]:
-        """A JSON file's contents; empty if there is no such file."""
-        path = self.folder / file
-        try:
-            found = files.read_json(path) if path.exists() else {}
-        except InputError as error:
-            raise ModelError(f"{error} Fetch the model again.") from None
-        if not isinstance(found, dict):
-            raise ModelError(f"{path} is damaged: it should hold a JSON object. Fetch the model again.")
-        return found
+        return read_settings(self.folder / file)
 
     def refuse(self, reason: str) -> Unconvertible:
         return Unconvertible(self.name, reason)

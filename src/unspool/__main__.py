@@ -1,0 +1,5 @@
+import sys
+
+from unspool.cli import main
+
+sys.exit(main())

@@ -1,0 +1,126 @@
+"""Images through llama.cpp's mtmd: cut into tiles by the caller's thread, and encoded once by the engine's."""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from llama_cpp import mtmd_cpp
+from numpy.typing import NDArray
+
+from unspool.backends.base import Media
+from unspool.backends.llamacpp import native
+from unspool.errors import BackendError, InputError, ModelClosed, ModelError
+from unspool.images import Image
+
+mtmd: Any = mtmd_cpp
+mtmd.mtmd_helper_log_set(native.log_callback, None)
+
+# A row's id is minus one minus (the image's hash, then the row's number), so equal images share cached cells.
+_HASH_BYTES, _ROW_BITS = 5, 20
+_SHORTEST_SIDE = 32  # pixels
+_REMEMBERED = 8  # images that stay encoded after their chat has let go of them
+
+
+@dataclass(eq=False)
+class Tile:
+    """Rows that are encoded, and evaluated, together."""
+
+    chunk: Any
+    first: int
+    count: int
+    sees_ahead: bool
+    """Whether its rows attend to each other in both directions."""
+    rows: NDArray[np.float32] | None = None
+
+
+@dataclass(eq=False)
+class _Tiled(Media):
+    tiles: list[Tile] = field(default_factory=list)
+
+
+class Vision:
+    def __init__(self, path: Path, model: Any, *, threads: int, use_gpu: bool, most_tokens: int) -> None:
+        params = mtmd.mtmd_context_params_default()
+        params.use_gpu, params.print_timings, params.warmup = use_gpu, False, False
+        params.n_threads, params.image_max_tokens = threads, most_tokens
+        self._lock = threading.Lock()
+        self._context = mtmd.mtmd_init_from_file(os.fsencode(path), model, params)
+        if not self._context:
+            raise ModelError(
+                f"The projector {path} does not fit this model: {native.complaint()}. Pass its own mmproj."
+            )
+        if not mtmd.mtmd_support_vision(self._context) or mtmd.mtmd_decode_use_mrope(self._context):
+            self.close()
+            raise ModelError(
+                f"The projector {path} is for audio, or places images on several axes as Qwen-VL does. Neither is "
+                "supported: pass mmproj=False to use the model for text."
+            )
+        self._width = native.lib.llama_model_n_embd_inp(model)
+        self._images: weakref.WeakValueDictionary[int, _Tiled] = weakref.WeakValueDictionary()
+        self._recent: deque[_Tiled] = deque(maxlen=_REMEMBERED)
+        self.encodings = 0
+
+    def close(self) -> None:
+        with self._lock:
+            mtmd.mtmd_free(self._context)
+            self._context = None
+
+    def prepare(self, image: Image) -> Media:
+        key = int.from_bytes(image.digest[:_HASH_BYTES])
+        with self._lock:
+            if self._context is None:
+                raise ModelClosed("The model is closed. Load it again.")
+            if (tiled := self._images.get(key)) is None:
+                tiled = self._images[key] = self._tile(image, key)
+                self._recent.append(tiled)
+        return tiled
+
+    def find(self, token: int) -> tuple[Tile, int]:
+        """The tile of a negative id, and the row within it."""
+        key, row = divmod(-1 - token, 2**_ROW_BITS)
+        tile = next(tile for tile in self._images[key].tiles if row < tile.first + tile.count)
+        return tile, row - tile.first
+
+    def rows(self, tile: Tile) -> NDArray[np.float32]:
+        if tile.rows is None:
+            if mtmd.mtmd_encode_chunk(self._context, tile.chunk):
+                raise BackendError(f"llama.cpp failed to encode an image: {native.complaint()}.")
+            tile.rows = np.ctypeslib.as_array(
+                mtmd.mtmd_get_output_embd(self._context), (tile.count, self._width)
+            ).copy()
+            self.encodings += 1
+        return tile.rows
+
+    def _tile(self, image: Image, key: int) -> _Tiled:
+        picture = image.pixels()
+        # Some preprocessors divide by a side that has been scaled to nothing.
+        picture = picture.resize([max(side, _SHORTEST_SIDE, max(picture.size) // 32) for side in picture.size])
+        data = picture.tobytes()
+        bitmap = mtmd.mtmd_bitmap_init(*picture.size, (ctypes.c_uint8 * len(data)).from_buffer_copy(data))
+        tiled, chunks, marker = _Tiled([]), mtmd.mtmd_input_chunks_init(), mtmd.mtmd_default_marker()
+        weakref.finalize(tiled, mtmd.mtmd_input_chunks_free, chunks)
+        text = mtmd.mtmd_input_text(marker, len(marker), False, True)
+        failed = mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1)
+        mtmd.mtmd_bitmap_free(bitmap)
+        if failed:
+            raise InputError(f"llama.cpp cannot prepare this image: {native.complaint()}. Try a smaller one.")
+        rows = 0
+        for index in range(mtmd.mtmd_input_chunks_size(chunks)):
+            chunk = mtmd.mtmd_input_chunks_get(chunks, index)
+            count = mtmd.mtmd_input_chunk_get_n_tokens(chunk)
+            if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_TEXT:
+                ids = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:count]
+                tiled.tokens += [token for token in ids if token >= 0]  # -1 is a marker that this vocabulary lacks
+            else:
+                tiled.tiles.append(
+                    Tile(chunk, rows, count, bool(mtmd.mtmd_decode_use_non_causal(self._context, chunk)))
+                )
+                tiled.tokens += [-1 - (key << _ROW_BITS | row) for row in range(rows, rows + count)]
+                rows += count
+        return tiled

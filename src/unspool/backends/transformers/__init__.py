@@ -1,0 +1,1 @@
+"""The transformers backend: any causal model that transformers can run."""

@@ -1,0 +1,70 @@
+"""The `unspool` command. Each subcommand is a module with `configure` and `run`, imported only when it is used."""
+
+import argparse
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+import unspool
+from unspool.cli import terminal
+
+COMMANDS = {
+    "chat": "chat with a model, for as long as you like",
+    "generate": "continue a prompt, or many",
+    "room": "talk with several characters at once",
+    "chats": "list, search, show, export and remove stored chats",
+    "models": "list, fetch and remove models",
+    "preset": "convert sampling settings between tools",
+}
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    description = COMMANDS[name][0].upper() + COMMANDS[name][1:] + "."
+    parser = terminal.Parser(prog=f"unspool {name}", description=description, allow_abbrev=False)
+    import_module(f"unspool.cli.{name}").configure(parser)
+    return parser
+
+
+def _run(words: list[str]) -> int:
+    if words and words[0] in COMMANDS:
+        from unspool.cli import flags
+
+        flags.import_plugins(words[1:])  # first, since their stages bring flags
+        arguments = command_parser(words[0]).parse_args(words[1:])
+        return import_module(f"unspool.cli.{words[0]}").run(arguments) or 0
+    parser = terminal.Parser(prog="unspool", description="Text from local language models, at any length.")
+    parser.add_argument("--version", action="version", version=f"unspool {unspool.__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    parser.parse_args(words)
+    parser.print_help()
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: terminal.note(f"Warning: {message}")
+            status = _run(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except unspool.UnspoolError as error:
+        terminal.error(error)
+        return 2 if isinstance(error, unspool.OptionError) else 1
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return _INTERRUPTED
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again, flushing at exit
+        if isinstance(error, BrokenPipeError):
+            return _BROKEN_PIPE
+        terminal.error(error)
+        return 1

@@ -1,0 +1,142 @@
+"""Flags, derived from the declared options."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from unspool import files
+from unspool.errors import InputError, OptionError
+from unspool.params import Param, params_of
+
+if TYPE_CHECKING:
+    from unspool.model import Model
+
+_FROM_FILES = ("json_schema", "grammar")
+
+
+def import_plugins(words: list[str]) -> None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--plugin", action="append", nargs="?", default=[])
+    for path in filter(None, parser.parse_known_args(words)[0].plugin):
+        from unspool import plugins
+
+        plugins.run(path)
+
+
+def _value(name: str, declared: Param, text: str) -> Any:
+    if name in _FROM_FILES and os.path.isfile(text):
+        return files.read_text(text)
+    if declared.kind is tuple:
+        return text.replace("\\n", "\n").replace("\\t", "\t")  # shells make the real ones awkward to type
+    if declared.kind is dict:
+        token, equals, bias = text.partition("=")
+        with suppress(ValueError):
+            return [(token, float(bias))] if equals else list(dict(json.loads(text)).items())
+        raise OptionError(f"{name} takes ID=BIAS, like 42=-5, not {text!r}.")
+    if declared.kind is bool:
+        return {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}.get(text.lower(), text)
+    if declared.kind in (int, float):
+        for kind in (int, float):
+            with suppress(ValueError):
+                return kind(text)
+    return text
+
+
+def from_text(name: str, declared: Param, texts: list[str]) -> Any:
+    """An option's value from what was typed for it. Its own checks come later."""
+    values = [_value(name, declared, text) for text in texts]
+    if declared.kind is dict:
+        return [pair for pairs in values for pair in pairs]
+    return values if declared.kind is tuple else values[-1]
+
+
+def _add(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Param]) -> None:
+    from unspool.options import ALIASES, DEFAULTS
+
+    group = parser.add_argument_group(title)
+    for name, declared in options.items():
+        if declared.kind is object:
+            continue
+        how: dict[str, Any] = {
+            "action": "append",
+            "metavar": {int: "N", float: "X", dict: "ID=BIAS"}.get(declared.kind, "TEXT"),
+        }
+        if declared.kind is bool:
+            switch = "store_true" if declared.default is False else argparse.BooleanOptionalAction
+            how = {"action": switch, "default": None}
+        elif declared.choices:
+            how["metavar"] = "|".join(declared.choices)
+        usual = DEFAULTS.get(name, declared.default)
+        summary = declared.help + " May be repeated." * (declared.kind in (tuple, dict))
+        summary += f" Default: {usual}." if declared.kind in (int, float, str) and usual is not None else ""
+        group.add_argument("--" + name.replace("_", "-"), dest=name, help=summary.replace("%", "%%"), **how)
+        for alias in (alias for alias, target in ALIASES.items() if target == name):
+            group.add_argument("--" + alias.replace("_", "-"), dest=name, help=argparse.SUPPRESS, **how)
+
+
+def _given(arguments: argparse.Namespace, options: Mapping[str, Param]) -> dict[str, Any]:
+    typed = {name: value for name in options if (value := getattr(arguments, name, None)) is not None}
+    return {
+        name: from_text(name, options[name], value) if isinstance(value, list) else value
+        for name, value in typed.items()
+    }
+
+
+def _settings() -> dict[str, Param]:
+    from unspool.backends.settings import Settings
+
+    return params_of(Settings)
+
+
+def add_plugin(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--plugin", action="append", metavar="FILE.py", help="Run a file that defines your own stages.")
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-m",
+        "--model",
+        help="A GGUF file, a model's folder, or owner/name[:TAG]. Default: UNSPOOL_MODEL, or SmolLM2-135M.",
+    )
+    add_plugin(parser)
+    _add(parser, "the model", _settings())
+
+
+def add_request(parser: argparse.ArgumentParser) -> None:
+    from unspool.options import request_options
+    from unspool.sampling.stage import stage_options
+
+    stages = stage_options()
+    _add(parser, "the reply", {name: declared for name, declared in request_options().items() if name not in stages})
+    _add(parser, "sampling (a model's own recommendations beat these defaults)", stages)
+
+
+def settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, _settings())
+
+
+def request(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The request's options, checked before any model loads."""
+    from unspool import options
+
+    given = options.checked(_given(arguments, options.request_options()))
+    options.resolve({}, given)
+    return given
+
+
+def load(arguments: argparse.Namespace, source: str | Path | None = None, **defaults: Any) -> "Model":
+    """`source` counts only when --model is not given."""
+    from unspool.loading import load
+
+    return load(arguments.model or source, **settings(arguments), **defaults)
+
+
+def standard_input() -> str:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise InputError("No prompt was given. Pass it as an argument, pipe it in, or use --input.")
+    return files.decode(sys.stdin.buffer.read(), "Standard input")

@@ -1,0 +1,20 @@
+"""`unspool preset`."""
+
+import argparse
+
+from unspool.cli import flags
+from unspool.sampling import Sampler, exchange, presets
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        help="A preset, a generation_config.json, a SillyTavern preset, a Modelfile, or llama.cpp flags in a file.",
+    )
+    parser.add_argument("--to", choices=["unspool", *exchange.TOOLS], default="unspool", help="The form to print.")
+    flags.add_plugin(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sampler = Sampler.load(arguments.file)
+    print(presets.dumps(sampler) if arguments.to == "unspool" else sampler.export(arguments.to), end="")

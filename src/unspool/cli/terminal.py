@@ -1,0 +1,56 @@
+"""Writing to the terminal. Results go to standard output, all else to standard error."""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from unspool.errors import suggest
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """Show control characters instead of obeying them."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def _styled(text: str, code: str) -> str:
+    plain = not sys.stderr.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return inert(text) if plain else f"\x1b[{code}m{inert(text)}\x1b[0m"
+
+
+def note(text: str) -> None:
+    print(_styled(text, "2"), file=sys.stderr, flush=True)
+
+
+def error(problem: object) -> None:
+    print(_styled(f"Error: {problem}", "31"), file=sys.stderr, flush=True)
+
+
+def show(text: str, end: str = "\n") -> None:
+    print(inert(text), end=end, flush=True)
+
+
+def table(rows: Iterable[Sequence[object]]) -> None:
+    cells = [[inert(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def shorten(text: str, width: int = 70) -> str:
+    line = " ".join(text[: 4 * width].split())
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
+class Parser(argparse.ArgumentParser):
+    """One line for a mistake, where argparse would print every flag."""
+
+    def error(self, message: str) -> NoReturn:
+        unknown = re.match(r"unrecognized arguments: (--[\w-]+)", message)
+        hint = suggest(unknown[1], self._option_string_actions) if unknown else ""
+        error(f"{message}.{hint} See: {self.prog} --help")
+        self.exit(2)

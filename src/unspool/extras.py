@@ -1,0 +1,17 @@
+"""One line for a missing extra, in place of an import error."""
+
+from importlib.util import find_spec
+
+from unspool.errors import UnspoolError
+
+_MODULES = {
+    "transformers": ("torch", "transformers"),
+    "server": ("fastapi", "uvicorn", "prometheus_client"),
+    "tune": ("optuna", "matplotlib", "sacrebleu", "wordfreq", "torch", "transformers"),
+    "ray": ("ray",),
+}
+
+
+def require(extra: str, purpose: str) -> None:
+    if not all(map(find_spec, _MODULES[extra])):
+        raise UnspoolError(f"{purpose} needs the {extra} extra. In Unspool's folder, run: pip install '.[{extra}]'")
