@@ -61,6 +61,10 @@ class Model:
     def context(self) -> int:
         return self.info.context
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self.runtime.tokenizer.size
+
     def stats(self) -> Stats:
         return self.runtime.engine.stats()
 

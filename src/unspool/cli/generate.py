@@ -133,7 +133,7 @@ def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[
             except UnspoolError as refusal:
                 running.append(refusal)
             started += 1
-        record = {key: request[key] for key in ("id", "prompt") if key in request}
+        record: dict[str, Any] = {key: request[key] for key in ("id", "prompt") if key in request}
         try:
             if isinstance(reply := running.popleft(), UnspoolError):
                 raise reply

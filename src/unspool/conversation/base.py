@@ -241,8 +241,8 @@ class Conversation:
         present = view.staying(plan, self._recall_budget)
         if len(present) > newest:
             return view, plan, recall.Recalled()
-        self._index.add(self._history, range(self._indexed, turn.kept))
-        self._indexed = max(self._indexed, turn.kept)
+        self._index.add(self._history, range(self._indexed, min(turn.kept, newest)))
+        self._indexed = max(self._indexed, min(turn.kept, newest))
         present |= {at for carrier in present & view.recalled.keys() for at in view.recalled[carrier].indices}
         question = turn.added[-1] if turn.added else self._history[newest]
         if question.role == "assistant" and self._speaker_of(question) == turn.speaker:  # its own words

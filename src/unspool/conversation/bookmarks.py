@@ -22,6 +22,7 @@ class Bookmark:
     left_behind: int
     """Messages that had left the window."""
     dropped: int
+    stand_in: int
 
 
 def _essence(message: Message) -> tuple[Any, ...]:

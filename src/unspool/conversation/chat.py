@@ -72,7 +72,9 @@ class Chat(Conversation):
         in_view = tuple(self._history[at] for at in view.visible(len(self._history))[first:])
         if in_view and not view.recalled and not any(message.pinned for message in in_view):
             left_behind = len(self._history) - first - len(in_view)
-            self._bookmarks.add(self._history[:first], Bookmark(view.owner, in_view, left_behind, view.dropped))
+            self._bookmarks.add(
+                self._history[:first], Bookmark(view.owner, in_view, left_behind, view.dropped, view.stand_in)
+            )
 
     def _recognise(self) -> None:
         """If this history continues a recent conversation, take over its window, its drawn ids and its cells."""
@@ -86,7 +88,7 @@ class Chat(Conversation):
         shared = min(len(bookmark.in_view), end - first)
         for at, ours in zip(range(end - shared, end), bookmark.in_view[-shared:], strict=True):
             history[at] = replace(history[at], tokens=ours.tokens)
-        view.owner = bookmark.owner
+        view.owner, view.stand_in = bookmark.owner, bookmark.stand_in
         view.ghosts = list(bookmark.in_view[:-shared])
         view.indices, view.seen = list(range(first)), end - shared
         if view.seen - first == bookmark.left_behind:

@@ -29,6 +29,22 @@ class Layout:
     opening: str
     media: list[Media]
 
+    def without(self, messages: range) -> "Layout":
+        """Take out some messages, as far as the start of whatever follows them."""
+        start = self.starts.get(messages.start, 0) if messages else 0
+        following = [at for index, at in self.starts.items() if at > start and index not in messages]
+        count = min(following) - start if following and messages.start in self.starts and messages else 0
+
+        def moved(places: dict[int, int]) -> dict[int, int]:
+            return {
+                index - len(messages) * (index >= messages.stop): at - count * (self.starts[index] > start)
+                for index, at in places.items()
+                if index not in messages
+            }
+
+        tokens = self.tokens[:start] + self.tokens[start + count :]
+        return replace(self, tokens=tokens, starts=moved(self.starts), ends=moved(self.ends))
+
     def after_one_more(self, tokens: list[int]) -> "Layout":
         """The same layout in `tokens`, which have a start token in front."""
         starts, ends = ({index: at + 1 for index, at in places.items()} for places in (self.starts, self.ends))
@@ -109,7 +125,11 @@ class Typesetter:
         """As many of the drawn ids as spell the start of `text`, and how many characters they cover."""
         if not drawn:
             return [], 0
-        data, at, count, covered = text.encode(), 0, 0, 0
+        # A reply is stored without its leading whitespace, but the cells have it.
+        opening = self._tokenizer.decode(drawn[:4])
+        lead = opening[: len(opening) - len(opening.lstrip())]
+        added = 0 if text.startswith(lead) else len(lead) + len(text.lstrip()) - len(text)
+        data, at, count, covered = (text if text.startswith(lead) else lead + text.lstrip()).encode(), 0, 0, 0
         for index, token in enumerate(drawn, 1):
             piece = self._tokenizer.piece(token)
             if token in self._tokenizer.controls or not data.startswith(piece, at):
@@ -117,7 +137,8 @@ class Typesetter:
             at += len(piece)
             if at == len(data) or data[at] & 0xC0 != 0x80:  # not within a character
                 count, covered = index, at
-        return list(drawn[:count]), len(data[:covered].decode())
+        length = len(data[:covered].decode())
+        return (list(drawn[:count]), length - added) if length > len(lead) else ([], 0)
 
 
 def _widen(text: str, start: int, content: str, floor: int) -> int:

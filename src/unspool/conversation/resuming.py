@@ -27,7 +27,7 @@ def take(
     slots = {name: slot for name, slot in exported.items() if slot}
     header = {
         name: {
-            "place": [view.indices, view.seen, view.dropped, view.used],
+            "place": [view.indices, view.seen, view.dropped, view.used, view.stand_in],
             "recalled": list(view.recalled.items()),
             "drawn": [(at, list(history[at].tokens)) for at in view.visible(len(history)) if history[at].tokens],
             "slot": [slots[name].tokens, slots[name].exact],
@@ -49,7 +49,7 @@ def restore(
     for name, entry in header.items():
         view = views[name]
         view.reset()
-        view.indices, view.seen, view.dropped, view.used = entry["place"]
+        view.indices, view.seen, view.dropped, view.used, view.stand_in = entry["place"]
         view.recalled = {at: Recalled(text, tuple(indices)) for at, (text, indices) in entry["recalled"]}
         for at, tokens in entry["drawn"]:
             history[at] = replace(history[at], tokens=array("i", tokens))

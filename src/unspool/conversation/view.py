@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from unspool.conversation import turns
 from unspool.conversation.layout import Typesetter
@@ -17,6 +18,7 @@ from unspool.window.policy import Window, slide
 Cast = Callable[[Sequence[int]], list[tuple[int, Message]]]
 """From the indices that are in view to the messages that the model gets, each with the index it stands for."""
 
+_STAND_IN = [Message("user", "a"), Message("assistant", "b")]
 GHOST = -1
 """The index of a message that is no part of the history."""
 
@@ -29,6 +31,8 @@ class Plan:
     turns: list[tuple[set[int], int]]
     """For each turn that may leave, its indices and its tokens."""
     dropped: int
+    stand_ins: list[int]
+    """What `View.stand_in` becomes when each of the leading turns leaves."""
 
 
 class View:
@@ -44,6 +48,11 @@ class View:
         """Tokens of the turns that have left."""
         self.used = 0
         """Tokens in the window when the last reply ended."""
+        self.stand_in = 0
+        """Messages in a dummy first turn that is rendered and then taken out, once the real first turn has left.
+
+        Templates write a first turn differently, and the cells hold the next one as it was written then.
+        """
         self.ghosts: list[Message] = []
         """Turns that the history no longer has but the cells do. They are shifted out when the next reply starts."""
         self.recalled: dict[int, Recalled] = {}
@@ -73,7 +82,7 @@ class View:
     def reset(self) -> None:
         """Fit the whole history afresh."""
         self.indices, self.seen, self.dropped, self.ghosts, self._rewound = [], 0, 0, [], False
-        self.recalled = {}
+        self.recalled, self.stand_in = {}, 0
 
     def plan(self, cast: Cast, length: int, options: Options, *, continuing: bool = False) -> Plan:
         runtime, indices = self._runtime, self.visible(length)
@@ -85,7 +94,9 @@ class View:
             replace(message, content=self.recalled[at].text + message.content) if at in self.recalled else message
             for at, message in pairs
         ]
-        layout = self.typesetter.lay_out(messages, continuing=continuing)
+        stand_in = _STAND_IN[: self.stand_in] if first < len(messages) else []
+        layout = self.typesetter.lay_out([*messages[:first], *stand_in, *messages[first:]], continuing=continuing)
+        layout = layout.without(range(first, first + len(stand_in)))
         if len(started := runtime.with_start(layout.tokens)) > len(layout.tokens):
             layout = layout.after_one_more(started)
         if not layout.tokens:
@@ -112,7 +123,10 @@ class View:
             opening=layout.opening,
             media=layout.media,
         )
-        return Plan(prompt, indices, groups, self.dropped)
+        leading = takewhile(
+            lambda pair: not pair[0].pinned, zip(division.window.parts[1:], division.turns, strict=False)
+        )
+        return Plan(prompt, indices, groups, self.dropped, [min(2, len(turn.messages)) for _, turn in leading])
 
     def staying(self, plan: Plan, extra: int) -> set[int]:
         """The indices that would still be in view after `extra` more tokens."""
@@ -129,4 +143,5 @@ class View:
         self.dropped = plan.dropped + sum(tokens for _, tokens in left)
         self.used = plan.prompt.total + written - window.dropped
         self.recalled = {at: quoted for at, quoted in self.recalled.items() if at not in gone}
+        self.stand_in = [self.stand_in, *plan.stand_ins[: window.dropped_turns]][-1]
         self.ghosts, self._rewound = [], False

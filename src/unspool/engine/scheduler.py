@@ -5,7 +5,7 @@ from unspool.engine.cache import Cache, Match, common_prefix
 from unspool.engine.sequence import Job, Sequence
 from unspool.window.policy import Cut, Window, slide
 
-_WORTH_WAITING = 16  # tokens that another sequence is about to compute anyway
+_WORTH_WAITING = 4  # tokens that another sequence is about to compute anyway
 _BESIDE_STREAMS = 64  # prompt tokens in a step that also feeds streams, so that these keep flowing
 _HEADROOM = 16  # cells beyond its prompt, so that a sequence is not admitted only to give way again
 

@@ -42,14 +42,14 @@ class EndOn:
 
 @dataclass(frozen=True)
 class MinTokens:
-    """Draw again when an end token comes before the reply has `count` tokens."""
+    """Draw again when the model's end token, or one of `end_tokens`, comes before the reply has `count` tokens."""
 
     count: int
-    prompt_length: int = 0
     end_tokens: frozenset[int] = frozenset()
+    prompt_length: int = 0
 
     def for_reply(self, prompt_length: int, end_tokens: frozenset[int]) -> "MinTokens":
-        return replace(self, prompt_length=prompt_length, end_tokens=end_tokens)
+        return replace(self, prompt_length=prompt_length, end_tokens=self.end_tokens | end_tokens)
 
     def __call__(self, input_ids: Ids, next_probs: Floats, next_token: int) -> int | Verdict:
         early = len(input_ids) - self.prompt_length < self.count

@@ -91,7 +91,8 @@ class LlamaBackend(Backend):
         step = lib.llama_n_ubatch(self._context)
         if sees_ahead and len(rows) > step:
             raise BackendError(
-                f"This model reads an image's {len(rows)} tokens at once, but a step holds {step}. Raise batch_size to 512, or lower image_tokens."
+                f"This model reads an image's {len(rows)} tokens at once, but a step holds {step}. "
+                "Raise batch_size to 512, or lower image_tokens."
             )
         lib.llama_memory_seq_rm(self._memory, sequence, start, -1)
         position = (lib.llama_pos * 4)()

@@ -71,7 +71,7 @@ class KeyValueBackend(_Torch):
         tokens = [[0] * (width - len(chunk.tokens)) + list(chunk.tokens) for chunk in chunks]
         try:
             outputs = max(chunk.outputs for chunk in chunks)
-            logits = self._call(tokens, outputs, past_key_values=self._stack, **arguments).logits
+            logits = self._call(tokens, outputs, cache=self._stack, **arguments).logits
         except BaseException:
             self._unstack(past)  # some layers may have grown
             raise

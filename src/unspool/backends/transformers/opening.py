@@ -26,9 +26,10 @@ def knows(model_type: object) -> bool:
 def open_folder(folder: Path, settings: Settings) -> Backend:
     device = _device(settings)
     common = {"trust_remote_code": settings.trust_remote_code, "local_files_only": True}
+    causal: Any = transformers.AutoModelForCausalLM
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **common)
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = causal.from_pretrained(
             folder,
             use_safetensors=True,
             dtype=torch.float32 if device == "cpu" else "auto",  # 16 bits are slow on most CPUs

@@ -52,13 +52,19 @@ def examine(model: Any) -> Traits:
     arguments = frozenset(inspect.signature(inner.forward).parameters)
     tokens = torch.arange(1, _PROBE + 1, device=model.device)[None]
     output = model(input_ids=tokens, use_cache=True)
-    name = next((n for n in ("past_key_values", "cache_params", "state") if output.get(n) is not None), None)
-    cache = output[name] if name else None
-    plain = type(cache) is DynamicCache and all(
-        type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer") and layer.keys is not None
-        for layer in cache.layers
+    name = next(
+        (n for n in ("cache", "past_key_values", "state") if n in arguments and output.get(n) is not None), None
     )
-    layers = layers_of(model(input_ids=tokens, past_key_values=cache_of([]), use_cache=True)[name]) if plain else []
+    cache: Any = output[name] if name else None
+    plain = (
+        name == "cache"
+        and type(cache).__name__ == "DynamicCache"
+        and all(
+            type(layer).__name__ in ("DynamicLayer", "DynamicSlidingWindowLayer") and layer.keys is not None
+            for layer in cache.layers
+        )
+    )
+    layers = layers_of(model(input_ids=tokens, cache=cache_of([]), use_cache=True).cache) if plain else []
     plain = plain and all(keys.shape[2] == _PROBE for keys, _ in layers)
     rotaries = [module for module in model.modules() if "Rotary" in type(module).__name__]
     frequencies = _frequencies(model, tokens, layers, rotaries) if plain and "position_ids" in arguments else None
@@ -72,8 +78,8 @@ def _frequencies(model: Any, tokens: torch.Tensor, layers: Layers, rotaries: lis
     if frequencies is None or getattr(rotaries[0], "rope_type", None) not in ("default", "linear", "yarn", "llama3"):
         return None
     positions = torch.arange(_OFFSET, _OFFSET + _PROBE, device=model.device)[None]
-    moved = model(input_ids=tokens, position_ids=positions, past_key_values=cache_of([]), use_cache=True)
-    for (keys, _), (later, _) in zip(layers, layers_of(moved.past_key_values), strict=True):
+    moved = model(input_ids=tokens, position_ids=positions, cache=cache_of([]), use_cache=True)
+    for (keys, _), (later, _) in zip(layers, layers_of(moved.cache), strict=True):
         if 2 * len(frequencies) > keys.shape[-1]:
             return None
         error = (rotate(keys, frequencies, _OFFSET) - later).float().norm()

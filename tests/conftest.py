@@ -1,0 +1,80 @@
+import functools
+import os
+
+import pytest
+from hypothesis import settings
+
+import unspool
+from unspool.hub import names, resolve
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_home(request):
+    """Real models are kept in pytest's cache, so that they are converted once, and never in the user's home."""
+    return request.config.cache.mkdir("unspool-home")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(model_home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("UNSPOOL_HOME", str(model_home))
+        patch.delenv("UNSPOOL_MODEL", raising=False)
+        yield
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty UNSPOOL_HOME."""
+    monkeypatch.setenv("UNSPOOL_HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def fetched(model_home):
+    """The GGUF file, or the checkpoint's folder, of a hub name."""
+
+    @functools.cache
+    def fetch(name=names.DEFAULT_MODEL, *, folder=False):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(os.environ, "UNSPOOL_HOME", str(model_home))
+            return resolve.folder_for(names.parse(name)) if folder else resolve.gguf_for(names.parse(name)).path
+
+    return fetch
+
+
+@pytest.fixture(scope="session")
+def smol(fetched):
+    with unspool.load(fetched(), context=512) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests.support import tiny
+
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny.build(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny_folder, fetched):
+    return fetched(f"{tiny_folder}:F32")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "fetched" in item.fixturenames:
+            item.add_marker("weights")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="Run soaks and long tests at their full size.")
+
+
+@pytest.fixture
+def size(request):
+    return lambda *, small, full: full if request.config.getoption("--full") else small

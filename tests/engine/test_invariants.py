@@ -1,0 +1,151 @@
+"""Whatever the mix of requests, each sequence sees exactly its own tokens, and no cell leaks."""
+
+from collections import Counter
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from tests.support.fake import FakeBackend, checksum
+from unspool.engine.cache import Owner, common_prefix
+from unspool.engine.core import Core
+from unspool.engine.sequence import Job, Sequence
+from unspool.window.policy import Part, Window
+
+CONTEXT = 48
+
+
+def fingerprint(tokens, size):
+    return np.full(size, checksum(tokens) % 2**20, np.float32)
+
+
+class Probe(Job):
+    """Appends, forks and goes back as its script says, and checks each row of logits against its own tokens."""
+
+    def __init__(self, tokens, window, owner, script, backend):
+        self.first = Sequence(tokens.copy(), window, owner)
+        self.first.job = self
+        self.sequences, self.script, self.backend = [self.first], list(script), backend
+        self.head, self.full = tokens[: window.parts[0].length], {self.first: tokens.copy()}
+        self.ended, self.error, self.fresh = 0, None, True
+
+    def advance(self, sequence, logits):
+        tokens = sequence.tokens
+        assert logits[-1][0] == checksum(tokens) % 2**20 and len(tokens) < CONTEXT
+        assert tokens[: len(self.head)] == self.head
+        assert len(tokens) + sequence.window.dropped == len(self.full[sequence])
+        flowing = tokens[sequence.window.flow_start :]
+        assert flowing == self.full[sequence][len(self.full[sequence]) - len(flowing) :]
+        if self.exact or (self.fresh and not sequence.window.dropped):
+            assert all(cell.exact for cell in self.backend.sequences[sequence.slot.id])
+        action = self.script.pop() if self.script else "end"
+        if action == "end":
+            self.sequences.remove(sequence)
+        elif action == "back" and len(flowing) > 2:
+            sequence.retract(2)
+            del self.full[sequence][-2:]
+        else:
+            if action == "fork":
+                twin = sequence.fork()
+                self.full[twin] = [*self.full[sequence], 9]
+                twin.push(9)
+                self.sequences.append(twin)
+            sequence.push(len(self.script) % 3)
+            self.full[sequence].append(len(self.script) % 3)
+
+    def finish(self, error):
+        self.ended += 1
+        self.error = error
+
+
+scripts = st.lists(st.sampled_from(["add"] * 12 + ["fork", "back"]), min_size=5, max_size=70)
+
+
+class Engine(RuleBasedStateMachine):
+    @initialize(
+        cells=st.sampled_from([CONTEXT, CONTEXT + 9, 4 * CONTEXT]),
+        ids=st.sampled_from([1, 2, 6]),
+        batch=st.sampled_from([1, 7, 64]),
+        kind=st.sampled_from(["shift", "shift", "recompute", "recurrent"]),
+        parking=st.sampled_from([0, 2000, 10**9]),
+    )
+    def start(self, cells, ids, batch, kind, parking):
+        self.backend = FakeBackend(
+            fingerprint, context=CONTEXT, cache_tokens=cells, max_sequences=ids, batch_size=batch,
+            can_shift=kind == "shift", recurrent=kind == "recurrent",
+        )  # fmt: skip
+        self.core, self.jobs = Core(self.backend, parking), []
+
+    def add(self, job):
+        job.wanted_again = len(self.jobs) % 2 == 0
+        self.jobs.append(job)
+        self.core.scheduler.jobs.append(job)
+
+    @rule(
+        shared=st.integers(4, 60),
+        tail=st.lists(st.integers(0, 2), max_size=20),
+        turns=st.booleans(),
+        script=scripts,
+        mode=st.sampled_from(["", "", "exact", "alone"]),
+    )
+    def submit(self, shared, tail, turns, script, mode):
+        tokens = [token % 7 for token in range(shared)] + tail
+        middle = [Part(5, index == 1) for index in range((len(tokens) - 4) // 5)] if turns else []
+        job = Probe(tokens, Window((Part(4, True), *middle)), Owner(), script, self.backend)
+        job.exact, job.alone = mode == "exact", job.first.owner.family if mode == "alone" else None
+        self.add(job)
+
+    @precondition(lambda self: self.jobs)
+    @rule(which=st.integers(0, 99), fork=st.booleans(), script=scripts)
+    def go_on(self, which, fork, script):
+        old = self.jobs[which % len(self.jobs)]
+        if not old.alone:
+            owner = old.first.owner.fork() if fork else old.first.owner
+            job = Probe([*old.first.tokens, 5, 6], Window(old.first.window.parts), owner, script, self.backend)
+            job.fresh = False
+            self.add(job)
+
+    @precondition(lambda self: self.jobs)
+    @rule(which=st.integers(0, 99))
+    def cancel(self, which):
+        self.jobs[which % len(self.jobs)].cancelled = True
+
+    @rule(count=st.integers(1, 40))
+    def run(self, count):
+        for _ in range(count):
+            self.core.step()
+
+    @invariant()
+    def the_count_matches_the_pool(self):
+        cache = self.core.cache
+        assert cache.cells.size - cache.cells.free == self.backend.used
+        held = Counter(cell for slot in cache.slots for cell in slot.cells.tolist())
+        assert held == {cell: count for cell, count in enumerate(cache.cells.holders.tolist()) if count}
+        in_backend = {id: [cell.token for cell in cells] for id, cells in self.backend.sequences.items() if cells}
+        assert in_backend == {slot.id: slot.tokens for slot in cache.slots if slot.id is not None and slot.tokens}
+        for job in self.jobs:
+            if job.error:
+                raise job.error
+
+    def teardown(self):
+        if not hasattr(self, "core"):
+            return
+        for _ in range(100_000):
+            if not self.core.scheduler.jobs:
+                break
+            self.core.step()
+        self.the_count_matches_the_pool()
+        assert [job.ended for job in self.jobs] == [1] * len(self.jobs)
+        assert self.core.cache.make_room(self.core.cache.cells.size) and self.backend.used == 0
+
+
+TestEngine = Engine.TestCase
+TestEngine.settings = settings(max_examples=120, stateful_step_count=25)
+
+
+def test_common_prefix_at_every_length():
+    for length in range(70):
+        for shared in range(length + 1):
+            first, second = [1] * length, [1] * shared + [2] * 5
+            assert common_prefix(first, second) == common_prefix(second, first) == shared
