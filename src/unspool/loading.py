@@ -1,13 +1,15 @@
 """`unspool.load`: from a name and options to a model."""
 
 import os
+import warnings
+from dataclasses import replace
 from typing import Any
 
 from unspool import extras, files
 from unspool import options as request_options
 from unspool.backends.base import Backend
 from unspool.backends.settings import Settings
-from unspool.errors import OptionError
+from unspool.errors import OptionError, UnspoolWarning
 from unspool.hub import kinds, names, resolve
 from unspool.model import Model
 from unspool.params import params_of
@@ -32,11 +34,36 @@ def load(source: Any = None, *, tokenizer: Any = None, **options: Any) -> Model:
     defaults = request_options.checked(given)
     request_options.resolve({}, defaults)
     template = _template(settings.template)
-    if loaded:
-        return Model(_wrap(source, tokenizer, settings), defaults, template)
-    name = names.parse(source)
-    backend = _open_gguf(name, settings) if settings.backend == "llama.cpp" else _open_folder(name, settings)
-    return Model(backend, defaults, template, name=f"{name.place}:{name.tag}" if name.tag else str(name.place))
+    name = None if loaded else names.parse(source)
+    backend = _wrap(source, tokenizer, settings) if name is None else _open(name, settings)
+    try:
+        small = _draft_model(settings, backend)
+    except BaseException:
+        backend.close()
+        raise
+    return Model(backend, defaults, template, ":".join(map(str, filter(None, name or ()))), small)
+
+
+def _open(name: names.Name, settings: Settings) -> Backend:
+    return _open_gguf(name, settings) if settings.backend == "llama.cpp" else _open_folder(name, settings)
+
+
+def _draft_model(settings: Settings, target: Backend) -> Backend | None:
+    if settings.draft_model is None:
+        return None
+    name = names.parse(settings.draft_model)
+    sizes = {"context": target.info.context, "cache_tokens": target.info.context, "max_sequences": 1}
+    own: dict[str, Any] = {**sizes, "lora": None, "mmproj": False if settings.backend == "llama.cpp" else None}
+    with warnings.catch_warnings(action="ignore", category=UnspoolWarning):  # its guesses are checked anyway
+        small = _open(name, replace(settings, **own))
+    ours, theirs = target.tokenizer, small.tokenizer
+    # Models of one family often differ in how far their vocabulary is padded.
+    if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in range(0, theirs.size * 9 // 10, 97)):
+        small.close()
+        raise OptionError(
+            f"draft_model {name.place} has another vocabulary. Choose a smaller model of the same family."
+        )
+    return small
 
 
 def _open_gguf(name: names.Name, settings: Settings) -> Backend:

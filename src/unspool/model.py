@@ -28,11 +28,16 @@ class Model:
     """Made by `unspool.load`. Safe from any thread and from asyncio; requests that overlap are computed together."""
 
     def __init__(
-        self, backend: Backend, defaults: Mapping[str, Any] | None = None, template: str | None = None, name: str = ""
+        self,
+        backend: Backend,
+        defaults: Mapping[str, Any] | None = None,
+        template: str | None = None,
+        name: str = "",
+        draft_model: Backend | None = None,
     ) -> None:
         self.name = name or str(backend.info.path)
         """What to give `load` to get it again."""
-        self.runtime = Runtime(backend, defaults or {}, template)
+        self.runtime = Runtime(backend, defaults or {}, template, draft_model)
         self._bookmarks = Bookmarks()
 
     def __enter__(self) -> Self:
@@ -111,6 +116,7 @@ class Model:
         *,
         messages: Iterable[Mapping[str, Any]] | None = None,
         template_options: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
         recall: bool | int = False,
         store: Store | None = None,
         **options: Any,
@@ -118,13 +124,13 @@ class Model:
         """Start a conversation, or go on from `messages`. `options` become its defaults.
 
         With `recall`, turns that left the window come back when a message bears on them; a number is their
-        budget in tokens. With a `store`, each message is kept there as it ends.
+        budget in tokens. With a `store`, each message is kept there as it ends. `tools` are in OpenAI's form.
         """
         history = parse_messages(() if messages is None else messages)
         if system is not None:  # takes the place of the history's own
             rest = history[1:] if history and history[0].role == "system" else history
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
-        settings = {"template_options": template_options or {}, "recall": recall}
+        settings = {"template_options": template_options or {}, "recall": recall, **({"tools": tools} if tools else {})}
         chat = Chat(self.runtime, self._bookmarks, history, settings, request_options.checked(options))
         return chat.attach(self._journal(store), resumed=False)
 

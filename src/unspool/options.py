@@ -72,6 +72,7 @@ class Options(Checked):
     overflow: str = param("slide", "What happens at the edge of the context.", choices=("slide", "stop", "error"))
     keep: int = param(4, "Leading tokens that never leave the window, at least 4; -1 is the whole prompt.", low=-1)
     exact: bool = param(False, "Move the window by recomputing, not by shifting.")
+    draft: bool = param(True, "Guess the next tokens and check them in the same step. The draws stay the same.")
     n: int = param(1, "How many replies, from one evaluation of the prompt.", low=1, high=1024)
     beams: int = param(1, "Search with this many beams instead of drawing.", low=1, high=1024)
     length_penalty: float = param(
@@ -85,6 +86,8 @@ class Options(Checked):
     regex: str | None = param(None, "The whole reply matches this regular expression.", kind=str)
     grammar: str | None = param(None, "The reply follows this grammar, in GBNF or Lark.", kind=str)
     choices: tuple[str, ...] | None = param(None, "The reply is one of these.", kind=tuple, parse=_choices)
+    tool_choice: str = param("auto", "In a chat with tools: auto, none, required, or the name of the one to call.")
+    parallel_tool_calls: bool = param(True, "Whether one reply may hold several tool calls.")
     transform: tuple[Transform, ...] = param(
         (), "A function, or a list of them, run after each draw.", kind=object, parse=parse_transforms
     )

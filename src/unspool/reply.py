@@ -1,18 +1,14 @@
 """A reply that is being written in the background."""
 
-import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+from contextlib import aclosing
+from dataclasses import dataclass
 from typing import Any
 
 from unspool.engine.branch import Choice, FinishReason
-from unspool.engine.generation import Outcome
 from unspool.engine.loop import Engine
-from unspool.engine.sequence import Job
+from unspool.feed import Delta, Feed
 from unspool.sampling.report import TokenReport
-from unspool.text import reasoning
 
 
 @dataclass(frozen=True)
@@ -47,17 +43,25 @@ class Reply:
         try:
             while feed.wait(count):
                 count += 1
-                yield feed.pieces[count - 1]
+                if text := feed.deltas[count - 1].text:
+                    yield text
         finally:
             self.cancel()
         feed.outcome()
 
     async def __aiter__(self) -> AsyncIterator[str]:
+        async with aclosing(self.deltas()) as deltas:
+            async for delta in deltas:
+                if delta.text:
+                    yield delta.text
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        """Stream all that the first choice has: text, reasoning, tool calls and odds."""
         feed, count = self.feed, 0
         try:
             while await feed.wait_async(count):
                 count += 1
-                yield feed.pieces[count - 1]
+                yield feed.deltas[count - 1]
         finally:
             self.cancel()
         feed.outcome()
@@ -74,7 +78,7 @@ class Reply:
         return self.text
 
     def __repr__(self) -> str:
-        return f"<Reply {''.join(self.feed.pieces)!r:.60}{'' if self.done else ', running'}>"
+        return f"<Reply {''.join(delta.text for delta in self.feed.deltas)!r:.60}{'' if self.done else ', running'}>"
 
     def cancel(self) -> None:
         """Stop writing, and keep what there is. Does nothing once the reply is done."""
@@ -102,6 +106,10 @@ class Reply:
         return self.choices[0].reasoning
 
     @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self.choices[0].tool_calls or []
+
+    @property
     def tokens(self) -> list[int]:
         return self.choices[0].tokens
 
@@ -118,107 +126,3 @@ class Reply:
         outcome = self.feed.outcome()
         written = sum(len(choice.tokens) for choice in outcome.choices)
         return Usage(self.feed.prompt_tokens, written, outcome.cached, outcome.window.dropped)
-
-
-class Feed:
-    """The engine's side of a reply: it takes what the job reports, and wakes the readers."""
-
-    def __init__(self, engine: Engine) -> None:
-        self.pieces: list[str] = []
-        self.result: Outcome | BaseException | None = None
-        self.prompt_tokens = 0
-        self.before_done: Callable[[Outcome | None], None] | None = None
-        """Runs before any reader hears of the end, with None if the reply failed."""
-        self._engine = engine
-        self._changed = threading.Condition()
-        self._sleepers: list[tuple[asyncio.AbstractEventLoop, asyncio.Event, bool]] = []
-        self._streamers = 0
-        self._job: Job | None = None
-        self._cancelled = False
-        self._opening: str | None = None
-        self._splitter: reasoning.Splitter | None = None
-
-    def attach(self, job: Job, prompt_tokens: int, opening: str | None) -> None:
-        """With an `opening`, even an empty one, a reasoning block is set apart."""
-        self.prompt_tokens, self._opening = prompt_tokens, opening
-        self._splitter = None if opening is None else reasoning.Splitter(opening)
-        with self._changed:
-            self._job, job.cancelled = job, self._cancelled
-
-    def cancel(self) -> None:
-        with self._changed:
-            self._cancelled, job = True, self._job
-        if job is not None:
-            self._engine.cancel(job)
-
-    def piece(self, text: str) -> None:
-        if text := self._splitter.push(text) if self._splitter else text:
-            with self._changed:
-                self.pieces.append(text)
-                self._wake()
-
-    def done(self, result: Outcome | BaseException) -> None:
-        if self._splitter and isinstance(result, Outcome):
-            rest, self._splitter = self._splitter.finish(), None
-            self.piece(rest)
-            result = replace(result, choices=[self._set_apart(choice) for choice in result.choices])
-        hook, self.before_done = self.before_done, None
-        try:
-            if hook is not None:
-                hook(result if isinstance(result, Outcome) else None)
-        except Exception as error:
-            result = error
-        with self._changed:
-            self.result, self._job = result, None
-            self._wake()
-
-    def wait(self, count: int | None) -> bool:
-        """Wait for more than `count` pieces, or for the end. Returns whether there are more."""
-        with self._changed:
-            self._streamers += count is not None
-            try:
-                while not self._has(count):
-                    self._engine.check_may_wait()
-                    self._changed.wait()
-            except KeyboardInterrupt:
-                self.cancel()
-                raise
-            finally:
-                self._streamers -= count is not None
-            return count is not None and len(self.pieces) > count
-
-    async def wait_async(self, count: int | None) -> bool:
-        while True:
-            woken = asyncio.Event()
-            with self._changed:
-                if self._has(count):
-                    return count is not None and len(self.pieces) > count
-                self._sleepers.append((asyncio.get_running_loop(), woken, count is not None))
-            await woken.wait()
-
-    def outcome(self) -> Outcome:
-        self.wait(None)
-        if isinstance(self.result, BaseException):
-            raise self.result
-        assert self.result is not None
-        return self.result
-
-    def _has(self, count: int | None) -> bool:
-        return self.result is not None or (count is not None and len(self.pieces) > count)
-
-    def _wake(self) -> None:
-        """Readers who want only the end sleep on, since each waking takes a core from the arithmetic."""
-        ended = self.result is not None
-        if ended or self._streamers:
-            self._changed.notify_all()
-        sleepers, self._sleepers = self._sleepers, []
-        for loop, woken, streaming in sleepers:
-            if ended or streaming:
-                with suppress(RuntimeError):  # its loop has closed
-                    loop.call_soon_threadsafe(woken.set)
-            else:
-                self._sleepers.append((loop, woken, streaming))
-
-    def _set_apart(self, choice: Choice) -> Choice:
-        thought, answer = reasoning.split(choice.text, self._opening or "")
-        return replace(choice, text=answer, reasoning=thought)

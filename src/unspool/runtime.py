@@ -13,18 +13,22 @@ from unspool.backends.base import Backend, Media
 from unspool.engine.beams import Beams
 from unspool.engine.branch import Branch, Limits
 from unspool.engine.cache import Owner
+from unspool.engine.drafts import Drafter
 from unspool.engine.generation import Generation, Samples
 from unspool.engine.loop import Engine
+from unspool.engine.prefill import Prefill
 from unspool.engine.scoring import Scoring
 from unspool.engine.sequence import Sequence
 from unspool.errors import InputError
 from unspool.options import CONSTRAINTS, Options
 from unspool.reply import Reply
-from unspool.sampling import MinTokens
+from unspool.sampling import MinTokens, Sampler
 from unspool.sampling.chain import Chain
 from unspool.sampling.constraints import Constraint
+from unspool.sampling.draw import mix
 from unspool.text.stream import TextStream
 from unspool.text.template import ChatTemplate
+from unspool.text.tools import ToolFormat
 from unspool.window import policy
 from unspool.window.policy import Part, Window
 
@@ -42,18 +46,22 @@ class Prompt:
     not_first: tuple[str, ...] = ()
     opening: str | None = None
     """Set for a chat, whose replies may hold a reasoning block: that block's opening, if the prompt has it."""
+    tools: ToolFormat | None = None
+    """Set if the reply may hold tool calls."""
     media: list[Media] = field(default_factory=list)
     """Kept alive while the job runs."""
 
 
 class Runtime:
-    def __init__(self, backend: Backend, defaults: Mapping[str, Any], template: str | None) -> None:
+    def __init__(
+        self, backend: Backend, defaults: Mapping[str, Any], template: str | None, draft_model: Backend | None
+    ) -> None:
         self.info = backend.info
         self.tokenizer = backend.tokenizer
         self.prepare_image = backend.prepare_image
         self.defaults = defaults
         self._template = template
-        self.engine = Engine(backend)
+        self.engine = Engine(backend, draft_model)
         weakref.finalize(self, self.engine.close_when_idle)
 
     @cached_property
@@ -114,8 +122,20 @@ class Runtime:
     def new_reply(self, options: Options) -> Reply:
         return Reply(self.engine, secrets.randbits(31) if options.seed < 0 else options.seed)
 
-    def job(self, prompt: Prompt, options: Options, reply: Reply) -> Generation:
-        """Make the last checks, and tie a job to its reply. It still has to be submitted."""
+    def prefill(self, prompt: Prompt, options: Options) -> Prefill:
+        """Evaluate a conversation's prompt while the engine has nothing else to do."""
+        job = Prefill(prompt.tokens, prompt.window, prompt.owner or Owner())
+        job.exact, job.media = options.exact, prompt.media
+        self.engine.submit([job])
+        return job
+
+    def job(
+        self, prompt: Prompt, options: Options, reply: Reply, variants: Iterable[tuple[Sampler, int]] = ()
+    ) -> Generation:
+        """Make the last checks, and tie a job to its reply. It still has to be submitted.
+
+        With `variants`, the reply has one choice for each sampler and seed.
+        """
         tokenizer = self.tokenizer
         kind = next((name for name in CONSTRAINTS if getattr(options, name) is not None), None)
         chain = Chain(
@@ -136,16 +156,27 @@ class Runtime:
             tokenizer,
             Limits(self._max_tokens(prompt, options), options.logprobs, frugal=prompt.owner is None),
         )
-        job = (
-            Beams(root, options.beams, options.n, options.length_penalty, reply.feed)
-            if options.beams > 1
-            else Samples(root, options.n, reply.feed)
-        )
+        job = self._generation(root, options, reply, list(variants))
         job.exact, job.media = options.exact, prompt.media
         job.alone = owner.family if options.reproducible else None
         job.wanted_again = prompt.owner is not None
-        reply.feed.attach(job, prompt.total, prompt.opening)
+        reply.feed.attach(job, prompt.total, prompt.opening, prompt.tools)
         return job
+
+    def _generation(
+        self, root: Branch, options: Options, reply: Reply, variants: list[tuple[Sampler, int]]
+    ) -> Generation:
+        if options.beams > 1:
+            return Beams(root, options.beams, options.n, options.length_penalty, reply.feed)
+        if variants:
+            root.chain, *others = (root.chain.with_sampler(sampler, seed) for sampler, seed in variants)
+        else:
+            others = [root.chain.fork(mix(reply.seed, index)) for index in range(1, options.n)]
+        drafter = None
+        if options.draft and not options.reproducible and not others:
+            temperature = options.sampler.options().get("temperature", 1.0)
+            drafter = Drafter(self.engine.drafts, root.sequence.tokens.copy(), temperature)
+        return Samples([root, *map(root.fork, others)], reply.feed, drafter)
 
     def _max_tokens(self, prompt: Prompt, options: Options) -> int | None:
         context = self.info.context

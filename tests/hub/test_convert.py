@@ -113,7 +113,7 @@ def test_what_cannot_be_used_is_refused_and_leaves_nothing(tmp_path, home, damag
     for backend in ["llama.cpp", "transformers"][: 1 + both]:
         with pytest.raises(unspool.ModelError, match=said):
             unspool.load(tmp_path / "m", backend=backend)
-    assert not [path for path in home.rglob("*gguf*")]
+    assert not list(home.rglob("*gguf*"))
 
 
 def test_a_full_disk_leaves_nothing_and_the_next_try_works(tiny_folder, home, monkeypatch):

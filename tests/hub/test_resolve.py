@@ -100,7 +100,7 @@ def test_no_network(hub):
     assert "cannot be reached" in hub.command("models", "fetch", "o/plain").stderr
 
 
-@pytest.mark.parametrize("source", ["model.gguf", "models/a.gguf", "/no/such/folder", "./a", "../..", "", 7])
+@pytest.mark.parametrize("source", ["model.gguf", "models/a.gguf", "/no/such/folder", "./a", "../no/such", "", 7])
 def test_a_missing_path_is_not_taken_for_a_hub_name(source):
     with pytest.raises(unspool.ModelError, match=r"no file or folder|not a model"):
         names.parse(source)

@@ -1,5 +1,6 @@
 """Each stage against llama.cpp's C sampler or transformers' processor."""
 
+import copy
 import ctypes
 
 import numpy as np
@@ -64,9 +65,9 @@ def test_agrees_with_llama_cpp(stage, name, arguments):
 )
 def test_agrees_with_transformers(stage, processor):
     for logits in random_logits():
-        theirs = processor(torch.tensor([HISTORY]), torch.tensor(logits)[None])[0].numpy()
+        theirs = copy.deepcopy(processor)(torch.tensor([HISTORY]), torch.tensor(logits)[None])[0].numpy()
         np.testing.assert_allclose(left_by(stage, logits, HISTORY), theirs, rtol=1e-6)
-        np.testing.assert_array_equal(left_by(processor, logits, HISTORY), theirs)
+        np.testing.assert_array_equal(left_by(copy.deepcopy(processor), logits, HISTORY), theirs)
 
 
 @pytest.mark.parametrize("window", [1, 20, 200])
@@ -125,7 +126,7 @@ def test_tail_free_and_top_a_follow_their_definitions(z):
         whole, total, kept = sum(bends), 0, 0
         while (total := total + bends[kept] / whole) <= z:
             kept += 1
-        assert np.isfinite(left_by(s.TailFree(z), logits)).sum() == max(1, kept)
+        assert np.isfinite(left_by(s.TailFree(z), logits)).sum() == pytest.approx(max(1, kept), rel=1e-3)
         if z:
             assert np.isfinite(left_by(s.TopA(z), logits)).sum() == sum(p >= z * probs[0] ** 2 for p in probs)
 

@@ -86,7 +86,7 @@ class FakeBackend(Backend):
     def __init__(self, logits=babble, *, tokenizer=None, recurrent=False, context=64, **info):
         self.tokenizer = tokenizer or FakeTokenizer()
         usual = {"cache_tokens": 4 * context, "max_sequences": 8, "batch_size": 32, "can_shift": not recurrent}
-        usual |= {"template": CHATML, "threads": 1, "identity": "fake"}
+        usual |= {"template": CHATML, "threads": 1, "identity": "fake", "can_rewind": not recurrent}
         self.info = Info(Path("fake"), "fake", None, context, **(usual | info))
         self.logits, self.recurrent = logits, recurrent
         self.sequences = {}
@@ -162,7 +162,7 @@ class FakeBackend(Backend):
 
 def fake_model(logits=babble, *, defaults=None, **arguments):
     backend = FakeBackend(logits, **arguments)
-    model = Model(backend, defaults)
+    model = Model(backend, {"draft": False, **(defaults or {})})  # so that tests can count what is evaluated
     model.backend = backend
     return model
 

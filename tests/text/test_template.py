@@ -76,7 +76,7 @@ def test_every_view_of_a_sliding_chat_is_what_the_template_would_write(template,
     for turn in range(30):
         reply = chat.send(f"question {turn}" + "?" * (turn % 7)).wait()
         view, kept = model.backend.views[-1][0], [chat.messages[at] for at in chat.visible[:-1]]
-        fresh = fake_model(template=template, context=128, tokenizer=tokenizer)
+        fresh = fake_model(template=template, context=256, tokenizer=tokenizer)
         fresh.chat(messages=kept).respond(max_tokens=1).wait()
         # A space that follows a marker goes with the next word, so a turn that has become the first may keep one.
         assert last_view(model).replace(" ", "") == last_view(fresh).replace(" ", "") and "Rules" in last_view(model)

@@ -31,6 +31,10 @@ class Info:
     batch_size: int
     threads: int
     can_shift: bool
+    can_rewind: bool = True
+    """Whether `truncate` usually succeeds, so that a wrong guess is cheap to take back."""
+    idle_cells_cost: bool = False
+    """Whether attention spans the whole pool, so that idle sequences slow the running ones."""
     gpu_layers: int = 0
     identity: str = ""
     """Equal for backends that can load each other's saved cells. Empty if these should not outlive the process."""

@@ -43,8 +43,17 @@ class Settings(Checked):
     max_sequences: int | None = param(
         None, "Sequences in the pool at once; more wait. Default: 32.", kind=int, low=1, high=255
     )
+    micro_batch: int | None = param(
+        None, "Tokens that llama.cpp computes at once within a batch. Default: 512.", kind=int, low=1, high=65536
+    )
     flash_attention: bool | None = param(
-        None, "llama.cpp's fused attention. Default: on where the model supports it.", kind=bool
+        None, "llama.cpp's fused attention. Default: on with a GPU or a quantised cache, otherwise off.", kind=bool
+    )
+    cache_type: str = param(
+        "f16", "The cache's number format: q8_0 halves its memory, q4_0 quarters it.", choices=("f16", "q8_0", "q4_0")
+    )
+    draft_model: str | None = param(
+        None, "A smaller model with the same vocabulary, to guess the next tokens.", kind=str, parse=os.fspath
     )
     template: str | None = param(
         None, "A Jinja chat template, or a file with one, in place of the model's own.", kind=str, parse=os.fspath
@@ -63,6 +72,8 @@ class Settings(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.cache_type != "f16" and (self.flash_attention is False or self.backend != "llama.cpp"):
+            raise OptionError("A quantised cache_type needs the llama.cpp backend, with flash attention.")
         if self.backend != "llama.cpp" and (self.lora or self.mmproj):
             raise OptionError("lora and mmproj take GGUF files, which need the llama.cpp backend. Leave backend out.")
 

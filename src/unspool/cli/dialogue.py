@@ -1,6 +1,7 @@
 """The terminal's loop for a chat or a room: open or resume it, read a line, stream the reply."""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,6 +17,7 @@ from unspool.images import Image
 from unspool.model import Model
 from unspool.reply import Reply
 
+_LONGEST_PREPARED = 4000  # characters
 _SHOWN_ON_RESUME = 4  # messages
 
 
@@ -74,6 +76,7 @@ class Dialogue:
         """To go with the next message."""
         self.interactive = sys.stdin is not None and sys.stdin.isatty()
         self._dropped = 0
+        self._prepared = ""
 
     def run(self, turns: int | None = None) -> int:
         """Until the input ends; or, in a room, for a number of turns."""
@@ -85,7 +88,7 @@ class Dialogue:
                     raise KeyboardInterrupt
             return 0
         failed = False
-        for line in lines.typed(self._meter, self._completions) if self.interactive else lines.piped():
+        for line in lines.typed(self._meter, self._completions, self._typing) if self.interactive else lines.piped():
             try:
                 if not self._handle(line):
                     break
@@ -157,6 +160,13 @@ class Dialogue:
         filled = round(20 * used / context)
         outside = f", {self._dropped} outside" if self._dropped else ""
         return f" context [{'#' * filled}{'.' * (20 - filled)}] {used} of {context} tokens{outside}"
+
+    def _typing(self, line: str) -> None:
+        """Only whole words, since the tokens of the last one still change."""
+        words = "" if line.startswith("/") or self.images else re.sub(r"\s*[A-Za-z]*$", "", line[:_LONGEST_PREPARED])
+        if words != self._prepared or not line:
+            self._prepared = words
+            self.talk.prepare(words)
 
     def _completions(self, line: str) -> list[str]:
         return slash.completions(self, line)

@@ -19,7 +19,10 @@ def piped() -> Iterator[str]:
         yield line.decode("utf-8-sig", "replace").rstrip("\r\n")
 
 
-def typed(status: Callable[[], str], completions: Callable[[str], list[str]]) -> Iterator[str]:
+def typed(
+    status: Callable[[], str], completions: Callable[[str], list[str]], changed: Callable[[str], None]
+) -> Iterator[str]:
+    """`changed` hears the line so far, whenever it changes."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.completion import Completer, Completion
     from prompt_toolkit.key_binding import KeyBindings
@@ -35,8 +38,10 @@ def typed(status: Callable[[], str], completions: Callable[[str], list[str]]) ->
     prompt: PromptSession[str] = PromptSession(
         "> ", completer=Words(), bottom_toolbar=status, key_bindings=keys, reserve_space_for_menu=4
     )
+    prompt.default_buffer.on_text_changed += lambda buffer: changed(buffer.text)
     while True:
         try:
+            changed("")
             yield prompt.prompt()
         except KeyboardInterrupt:
             continue

@@ -3,6 +3,7 @@
 import copy
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -15,11 +16,13 @@ from unspool.conversation.queue import Commit, TurnQueue
 from unspool.conversation.view import Plan, View
 from unspool.engine.branch import Choice
 from unspool.engine.generation import Outcome
+from unspool.engine.prefill import Prefill
 from unspool.errors import InputError, OptionError, StorageError
 from unspool.options import Options
 from unspool.reply import Reply
 from unspool.runtime import Prompt, Runtime
 
+_ROOM_AHEAD = 128  # tokens that idle work keeps free for the rest of a message, and for a reply of unknown length
 _LARGEST_RECALL = 192  # tokens, unless a number is given
 
 
@@ -32,6 +35,16 @@ class Turn:
     speaker: str = ""
     """Whose view it uses."""
     continuing: bool = False
+
+
+@dataclass(frozen=True)
+class Preparation:
+    jobs: tuple[Prefill, ...]
+
+    def wait(self) -> None:
+        """Until the idle work is done, or has been replaced."""
+        for job in self.jobs:
+            job.done.wait()
 
 
 class Conversation:
@@ -58,6 +71,7 @@ class Conversation:
         self._recall_budget = min(_LARGEST_RECALL, context // 4) if recalling is True else min(recalling, context // 2)
         self._index = recall.Index() if recalling else None
         self._indexed = 0
+        self._preparing: list[Prefill] = []
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -132,6 +146,7 @@ class Conversation:
         with self._queue.settled():
             twin = copy.copy(self)
             twin._history, twin._queue = self._history.copy(), TurnQueue(self._runtime)
+            twin._preparing = []
             twin._views = {name: view.fork() for name, view in self._views.items()}
             twin._journal = self._journal and Journal(self._journal.store, self._journal.model)
             return twin
@@ -173,7 +188,10 @@ class Conversation:
         return prompt
 
     def _answer(self, turn: Turn, choice: Choice) -> Message:
-        return Message("assistant", choice.text, reasoning=choice.reasoning, tokens=array("i", choice.tokens))
+        extra = {"tool_calls": choice.tool_calls} if choice.tool_calls else None
+        return Message(
+            "assistant", choice.text, reasoning=choice.reasoning, extra=extra, tokens=array("i", choice.tokens)
+        )
 
     def _speaker_of(self, message: Message) -> str:
         return ""
@@ -193,6 +211,9 @@ class Conversation:
 
     def _snapshot(self, label: str) -> None:
         with self._queue.settled():
+            stopped = Preparation(tuple(self._preparing))
+            self._stop_preparing()
+            stopped.wait()
             if self._runtime.engine.is_open:
                 resuming.take(label, self._runtime, self._history, self._views, self._document())
 
@@ -263,12 +284,35 @@ class Conversation:
             plan = self._plan(view, turn, options)
         return view, plan, found
 
+    def _prepare(self, turns: Callable[[], list[Turn]]) -> Preparation:
+        """Evaluate the prompts of turns that may come, in idle time, in place of those prepared before."""
+        with self._queue.if_settled() as settled:
+            self._stop_preparing()
+            for turn in turns() if settled and self._runtime.info.can_rewind else ():
+                options, view = self._options(turn, {}), self._views[turn.speaker]
+                if options.reproducible or options.overflow != "slide":
+                    continue
+                room = min(self._runtime.info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
+                with suppress(InputError):  # it is reported when the message is sent
+                    view.make_room(self._plan(view, turn, options), room, exact=options.exact)
+                    self._preparing.append(
+                        self._runtime.prefill(self._plan_with_recall(turn, options)[1].prompt, options)
+                    )
+            return Preparation(tuple(self._preparing))
+
+    def _stop_preparing(self) -> None:
+        """A step in progress is left to finish, since most of its tokens will be wanted."""
+        for job in self._preparing:
+            job.cancelled = True
+        self._preparing = []
+
     def _take_turn(self, next_turn: Callable[[], Turn], given: Mapping[str, Any]) -> Reply:
         """`next_turn` is asked when the replies ahead have ended."""
         given = request_options.checked(given)
         reply = self._runtime.new_reply(self._options(None, given))
 
         def begin() -> tuple[Prompt, Options, Commit]:
+            self._stop_preparing()
             turn = next_turn()
             options = self._options(turn, given)
             view, plan, found = self._plan_with_recall(turn, options)

@@ -4,14 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from unspool.conversation.base import Conversation, Turn
+from unspool.conversation import saved
+from unspool.conversation.base import Conversation, Preparation, Turn
 from unspool.conversation.bookmarks import Bookmark, Bookmarks
 from unspool.conversation.layout import Typesetter
 from unspool.conversation.message import Message, checked_text, parse_images
+from unspool.conversation.toolbox import Toolbox
 from unspool.conversation.view import View
-from unspool.errors import InputError
+from unspool.errors import InputError, OptionError
+from unspool.options import CONSTRAINTS, Options
 from unspool.reply import Reply
-from unspool.runtime import Runtime
+from unspool.runtime import Prompt, Runtime
 
 
 class Chat(Conversation):
@@ -27,7 +30,9 @@ class Chat(Conversation):
     ) -> None:
         super().__init__(runtime, history, settings, defaults)
         self._bookmarks = bookmarks
-        self._views[""] = View(runtime, Typesetter(runtime, settings.get("template_options", {})))
+        self._tools = Toolbox(settings["tools"], runtime.template, runtime.tokenizer) if settings.get("tools") else None
+        typesetter = Typesetter(runtime, settings.get("template_options", {}), tools=self._tools)
+        self._views[""] = View(runtime, typesetter)
         if not runtime.options(defaults).reproducible:
             self._recognise()
 
@@ -36,9 +41,35 @@ class Chat(Conversation):
         message = Message("user", checked_text(text, "A message"), images=parse_images(images, from_files=True))
         return self._take_turn(lambda: Turn(len(self._history), [message]), options)
 
+    def prepare(self, text: str = "") -> Preparation:
+        """Evaluate a message as far as it has been typed, and make room for it, while the engine is idle.
+
+        Returns at once. Call it as often as the text changes; `send` then has almost nothing left to do.
+        """
+        message = Message("user", checked_text(text, "A message"))
+        return self._prepare(lambda: [Turn(len(self._history), [message])])
+
     def respond(self, **options: Any) -> Reply:
         """Reply to the history as it stands."""
         return self._take_turn(lambda: Turn(len(self._history)), options)
+
+    def send_results(self, results: Mapping[str, Any], **options: Any) -> Reply:
+        """Answer the last reply's tool calls, by their ids, and start the next reply. Values become JSON."""
+
+        def turn() -> Turn:
+            calls = (self._history[-1].extra or {}).get("tool_calls", []) if self._history else []
+            if not calls or {call["id"] for call in calls} != set(results):
+                raise InputError(
+                    f"Give one result for each of the last reply's calls: {[call['id'] for call in calls]}."
+                )
+            texts = {id: value if isinstance(value, str) else saved.to_json(value) for id, value in results.items()}
+            answers = [
+                Message("tool", texts[call["id"]], extra={"tool_call_id": call["id"], "name": call["function"]["name"]})
+                for call in calls
+            ]
+            return Turn(len(self._history), answers)
+
+        return self._take_turn(turn, options)
 
     def regenerate(self, **options: Any) -> Reply:
         """Replace the last reply with a new one."""
@@ -54,6 +85,22 @@ class Chat(Conversation):
             if self._history[index].role in roles:
                 return index
         raise InputError(f"There is nothing to {action}: no message has been sent yet.")
+
+    def _options(self, turn: Turn | None, given: Mapping[str, Any]) -> Options:
+        options = super()._options(turn, given)
+        if self._tools is None:
+            if options.tool_choice not in ("auto", "none"):
+                raise OptionError(f"tool_choice is {options.tool_choice!r}, but this chat has no tools. Pass tools.")
+            return options
+        shaped = any(getattr(options, name) is not None for name in CONSTRAINTS)
+        if (shaped and options.tool_choice == "auto") or (turn and turn.continuing):
+            return options
+        grammar = self._tools.grammar(options.tool_choice, several=options.parallel_tool_calls)
+        return options if grammar is None else replace(options, grammar=grammar)
+
+    def _refine(self, prompt: Prompt, turn: Turn, options: Options) -> Prompt:
+        calling = self._tools is not None and options.tool_choice != "none" and options.json_schema is None
+        return replace(prompt, tools=self._tools.format) if self._tools and calling else prompt
 
     def _turn_of(self, index: int) -> range:
         history = self._history

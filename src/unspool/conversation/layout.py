@@ -11,6 +11,7 @@ from typing import Any
 
 from unspool.backends.base import Media
 from unspool.conversation.message import Message
+from unspool.conversation.toolbox import Toolbox, for_template
 from unspool.images import Image
 from unspool.runtime import Runtime
 from unspool.text import marks, reasoning
@@ -55,10 +56,17 @@ class Typesetter:
     """Lays out one conversation, and remembers the pieces of the last layout."""
 
     def __init__(
-        self, runtime: Runtime, options: Mapping[str, Any], template: ChatTemplate | None = None, *, merge: bool = False
+        self,
+        runtime: Runtime,
+        options: Mapping[str, Any],
+        template: ChatTemplate | None = None,
+        *,
+        merge: bool = False,
+        tools: Toolbox | None = None,
     ) -> None:
         self.template = template or runtime.template
-        self.options = options
+        self.options = self.template.guard({**options, **(tools.variables if tools else {})})
+        self._tools = tools
         self._runtime = runtime
         self._tokenizer = runtime.tokenizer
         self._media: dict[Image, Media] = {}
@@ -73,7 +81,14 @@ class Typesetter:
         entries = self._entries(messages)
         # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
         today = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0)
-        text, spans = self.template.render(entries, self.options, today, prompt=not continuing, merge=self._merge)
+        text, spans = self.template.render(
+            entries,
+            self.options,
+            today,
+            prompt=not continuing,
+            merge=self._merge,
+            preface=self._tools.preface if self._tools else "",
+        )
         if continuing and len(messages) - 1 in spans:
             content = messages[-1].content
             text = text[: spans[len(messages) - 1][1]] + (content[len(content.rstrip()) :] if content.strip() else "")
@@ -109,7 +124,7 @@ class Typesetter:
             entry = {"role": message.role, "content": pictures + guard(message.content)}
             if message.reasoning:
                 entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
-            entries.append(entry | guard(message.extra) if message.extra else entry)
+            entries.append(for_template(entry, message.extra, self.template) if message.extra else entry)
         return entries
 
     def _encode_marked(self, text: str, after: str, images: Sequence[Media]) -> list[int]:

@@ -62,6 +62,8 @@ def parse_messages(messages: object, *, from_files: bool = True) -> list[Message
 
 
 def _parse(given: object, where: str, from_files: bool) -> Message:
+    if isinstance(given, Message):
+        return given
     if not isinstance(given, Mapping):
         raise InputError(f"{where} must have a role and a content, not be {given!r:.60}.")
     role = _ROLES.get(str(given.get("role")).lower())
@@ -76,6 +78,11 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
     thought = given.get("reasoning") or given.get("reasoning_content") or None
     if role == "assistant" and thought is None and (apart := reasoning.split(content))[0] is not None:
         thought, content = apart
+    for key in ("name", "tool_call_id"):
+        checked_text(given.get(key) or "", f"{where}.{key}")
+    calls = given.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        raise InputError(f"{where}.tool_calls must be a list of calls, each with a function's name and arguments.")
     return Message(
         role,
         content,
@@ -84,6 +91,11 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
         extra={key: given[key] for key in _PASSED_ON if given.get(key)} or None,
         images=images,
     )
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str) and "arguments" in function
 
 
 def _part(part: object, where: str) -> str | Image:

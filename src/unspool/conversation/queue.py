@@ -29,10 +29,6 @@ class TurnQueue:
         self._lock = threading.RLock()
         self._turns: deque[tuple[Reply, Begin]] = deque()
 
-    @property
-    def busy(self) -> bool:
-        return bool(self._turns)
-
     def add(self, reply: Reply, begin: Begin) -> Reply:
         """With no turn ahead, a refusal is raised here; otherwise it reaches the reply's reader."""
         with self._lock:
@@ -51,6 +47,12 @@ class TurnQueue:
                     return
                 last = self._turns[-1][0]
             last.feed.wait(None)
+
+    @contextmanager
+    def if_settled(self) -> Iterator[bool]:
+        """Hold off new replies, and tell whether none is running."""
+        with self._lock:
+            yield not self._turns
 
     def _start(self, reply: Reply, begin: Begin) -> None:
         prompt, options, commit = begin()

@@ -63,7 +63,7 @@ def recall(
     tokenizer: Tokenizer,
 ) -> Recalled:
     """The turns that share the rarest words with `question` and are not `present`, within `budget` tokens."""
-    wanted = terms(question, common=False)
+    wanted = [term for term in terms(question, common=False) if len(term) > 1 or not term.isascii()]
     wanted = wanted if len(wanted) <= _TERMS else wanted[: _TERMS // 2] + wanted[-_TERMS // 2 :]
     scores: dict[range, float] = defaultdict(float)
     weights: dict[str, float] = {}

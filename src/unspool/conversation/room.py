@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.conversation import saved
-from unspool.conversation.base import Conversation, Turn
+from unspool.conversation.base import Conversation, Preparation, Turn
 from unspool.conversation.cast import Character, checked_name, fill
 from unspool.conversation.layout import Typesetter
 from unspool.conversation.message import Message, checked_text
@@ -25,6 +25,7 @@ Order = str | Callable[[list[dict[str, Any]], list[str]], str]
 """A rule's name, or a function from the recent messages and the characters' names to one of these names."""
 
 _RECENT = 100  # messages that a user's order sees
+_PREPARED = 4  # characters
 _SCRIPT = "{% for message in messages %}{{ message.content | trim }}\n{% endfor %}"
 _LISTENER = ""  # the view that sees the room as a plain script, to judge who speaks next
 _FIXED = -2  # the index of the system prompt, which is no line of the history
@@ -88,6 +89,17 @@ class Room(Conversation):
         with self._queue.settled():
             name = self._known(self._pick() if speaker is None else speaker)
             return self._take_turn(lambda: Turn(len(self._history), speaker=name), options)
+
+    def prepare(self, text: str = "") -> Preparation:
+        """Let the characters catch up while the engine is idle, on the user's line too, as far as it is typed."""
+        typed = [Message("user", checked_text(text, "A line"), extra={"name": self.user})] if text.strip() else []
+
+        def turns() -> list[Turn]:
+            start = self.names.index(self._speaker) + 1
+            likely_first = (self.names[start:] + self.names[:start])[:_PREPARED]
+            return [Turn(len(self._history), typed, name) for name in likely_first]
+
+        return self._prepare(turns)
 
     def regenerate(self, **options: Any) -> Reply:
         """Let the character who spoke last say something else."""

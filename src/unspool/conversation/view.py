@@ -26,6 +26,8 @@ GHOST = -1
 @dataclass(frozen=True)
 class Plan:
     prompt: Prompt
+    messages: list[tuple[int, Message]]
+    """As the model sees them, each with its index."""
     indices: list[int]
     """Those in view before the reply."""
     turns: list[tuple[set[int], int]]
@@ -126,13 +128,28 @@ class View:
         leading = takewhile(
             lambda pair: not pair[0].pinned, zip(division.window.parts[1:], division.turns, strict=False)
         )
-        return Plan(prompt, indices, groups, self.dropped, [min(2, len(turn.messages)) for _, turn in leading])
+        seen = [(at, message) for (at, _), message in zip(pairs, messages, strict=True)]
+        return Plan(prompt, seen, indices, groups, self.dropped, [min(2, len(turn.messages)) for _, turn in leading])
 
     def staying(self, plan: Plan, extra: int) -> set[int]:
         """The indices that would still be in view after `extra` more tokens."""
         prompt, info = plan.prompt, self._runtime.info
         window, _ = slide(prompt.window, len(prompt.tokens) + extra, info.context, shift=info.can_shift)
         return set(plan.indices).difference(*(group for group, _ in plan.turns[: window.dropped_turns]))
+
+    def make_room(self, plan: Plan, extra: int, *, exact: bool) -> bool:
+        """Give up the turns that `extra` more tokens would push out. They linger as ghosts, to find their cells."""
+        prompt, info = plan.prompt, self._runtime.info
+        window, _ = slide(prompt.window, len(prompt.tokens) + extra, info.context, shift=info.can_shift and not exact)
+        leaving = plan.turns[: window.dropped_turns]
+        if self.ghosts or not 0 < len(leaving) <= min(len(plan.stand_ins), len(plan.turns) - 1):
+            return False
+        gone = {index for group, _ in leaving for index in group}
+        self.ghosts = [message for index, message in plan.messages if index in gone]
+        self.indices = [index for index in plan.indices if index not in gone and index < max(self.seen, max(gone) + 1)]
+        self.seen, self.dropped = max(self.seen, max(gone) + 1), self.dropped + sum(tokens for _, tokens in leaving)
+        self.recalled = {at: quoted for at, quoted in self.recalled.items() if at not in gone}
+        return True
 
     def commit(self, plan: Plan, window: Window, written: int) -> None:
         """Follow the window as a reply of `written` tokens left it."""

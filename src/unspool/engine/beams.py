@@ -71,7 +71,7 @@ class Beams(Generation):
         """Stream the text that all beams agree on."""
         agreed = os.path.commonprefix(["".join(beam.text.pieces) for beam in beams])  # noqa: RUF071 (text)
         if len(agreed) > self._streamed:
-            self._listener.piece(agreed[self._streamed :])
+            self._listener.piece(agreed[self._streamed :], [])
             self._streamed = len(agreed)
 
     def _conclude(self) -> list[Branch]:
@@ -79,6 +79,7 @@ class Beams(Generation):
             beam.end("cancelled")
         ranking = _best_first([*self._finished, *self._live.values()])[: self._count]
         self._stream(ranking[:1])
+        self._listener.piece("", ranking[0].reports)
         return ranking
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.engine.sequence import Sequence
@@ -23,6 +23,8 @@ class Choice:
     """A beam's log-probability, divided by its length to the power of `length_penalty`."""
     logprobs: list[TokenReport] | None = None
     reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    """In OpenAI's form."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ class Branch:
         self._limits = limits
         self._check_end()
 
-    def fork(self, seed: int | None = None) -> "Branch":
+    def fork(self, chain: Chain | None = None) -> "Branch":
         twin = copy.copy(self)
-        twin.sequence, twin.chain, twin.text = self.sequence.fork(), self.chain.fork(seed), self.text.fork()
+        twin.sequence, twin.chain, twin.text = self.sequence.fork(), chain or self.chain.fork(), self.text.fork()
         twin.tokens, twin.reports = self.tokens.copy(), self.reports.copy()
         return twin
 
@@ -84,8 +86,13 @@ class Branch:
         reports = None if self._limits.alternatives is None else self.reports
         return Choice("".join(self.text.pieces), self.tokens, self.finish_reason, self.score, reports)
 
+    @property
+    def left(self) -> int | None:
+        """How many more tokens it may have."""
+        return None if self._limits.max_tokens is None else self._limits.max_tokens - len(self.tokens)
+
     def _check_end(self) -> None:
-        left = None if self._limits.max_tokens is None else self._limits.max_tokens - len(self.tokens)
+        left = self.left
         if self._limits.frugal:
             self.sequence.to_come = left
         if self.text.stopped or self.chain.is_complete:

@@ -1,9 +1,11 @@
 """One step of the loop: schedule, run, hand out the logits."""
 
+import time
 from contextlib import suppress
 
-from unspool.backends.base import Backend, Chunk, Interrupted
+from unspool.backends.base import Backend, Chunk, Interrupted, Logits
 from unspool.engine.cache import Cache
+from unspool.engine.drafts import Drafts
 from unspool.engine.scheduler import Scheduler
 from unspool.engine.sequence import Job, Sequence
 
@@ -13,13 +15,15 @@ Batch = list[tuple[Sequence, Chunk]]
 class Core:
     """The engine without its thread, so that tests can drive it step by step."""
 
-    def __init__(self, backend: Backend, parking_bytes: int) -> None:
+    def __init__(self, backend: Backend, parking_bytes: int, draft_model: Backend | None = None) -> None:
         self.backend = backend
         self._parking_bytes = parking_bytes
         self.cache = Cache(backend, parking_bytes)
         self.scheduler = Scheduler(self.cache)
         self.batch: Batch = []
         """What the backend is working on."""
+        self.drafts = Drafts(backend, draft_model)
+        self.guessed = self.held = 0
         self.evaluated = 0
         """Tokens that the backend has computed."""
 
@@ -54,26 +58,49 @@ class Core:
             job.finish(error)
 
     def _run(self, batch: Batch) -> None:
+        started = time.perf_counter()
         try:
             results = self.backend.forward([chunk for _, chunk in batch])
         except Exception as error:
             self._recover(batch, error)
             return
-        self.evaluated += sum(len(chunk.tokens) for _, chunk in batch)
+        width = sum(len(chunk.tokens) for _, chunk in batch)
+        self.evaluated += width
+        if all(chunk.outputs == len(chunk.tokens) for _, chunk in batch):
+            self.drafts.costs.note(width, time.perf_counter() - started)
         failed: dict[Job, BaseException] = {}
+        held: dict[Sequence, int] = {}
         for (sequence, chunk), logits in zip(batch, results, strict=True):
             if chunk.outputs and sequence.job not in failed:
-                sequence.outputs -= chunk.outputs
                 try:
-                    sequence.job.advance(sequence, logits)
+                    held[sequence] = self._deliver(sequence, logits)
                 except BaseException as error:  # users' code may even call sys.exit
                     failed[sequence.job] = error
         # Only now, since any call to the backend may overwrite the logits.
+        for sequence, _ in batch:
+            if sequence.draft:
+                self.guessed, self.held = self.guessed + len(sequence.draft), self.held + held.get(sequence, 0)
+                self.scheduler.drop_guesses(sequence, len(sequence.draft) - held.get(sequence, 0))
         for job in dict.fromkeys(sequence.job for sequence, _ in batch):
             if job in failed or not job.sequences:
                 self.end(job, failed.get(job))
             else:
                 self.scheduler.tidy(job)
+
+    @staticmethod
+    def _deliver(sequence: Sequence, logits: Logits) -> int:
+        """Hand over logits; those after a guess only if the job has drawn that very token. Returns how many held."""
+        known = len(logits) - len(sequence.draft)
+        length = len(sequence.tokens)
+        sequence.outputs -= known
+        sequence.job.advance(sequence, logits[:known])
+        for held, guess in enumerate(sequence.draft):
+            went_on = sequence in sequence.job.sequences and len(sequence.tokens) == length + held + 1
+            if not went_on or sequence.tokens[-1] != guess:
+                return held
+            sequence.outputs = 0
+            sequence.job.advance(sequence, logits[known + held : known + held + 1])
+        return len(sequence.draft)
 
     def _recover(self, batch: Batch, error: Exception) -> None:
         """Undo a failed batch. If it mixed jobs, run each by itself, so that only the one at fault fails."""

@@ -7,8 +7,9 @@ from typing import Protocol
 from unspool.backends.base import Logits
 from unspool.engine.branch import Branch, Choice
 from unspool.engine.cache import Owner
+from unspool.engine.drafts import Drafter
 from unspool.engine.sequence import Job, Sequence
-from unspool.sampling.draw import mix
+from unspool.sampling.report import TokenReport
 from unspool.window.policy import Window
 
 
@@ -24,7 +25,7 @@ class Outcome:
 class Listener(Protocol):
     """Hears of a reply's progress, on the engine's thread. Neither method may block or raise."""
 
-    def piece(self, text: str) -> None: ...
+    def piece(self, text: str, reports: list[TokenReport]) -> None: ...
 
     def done(self, result: Outcome | BaseException) -> None: ...
 
@@ -49,48 +50,65 @@ class Generation(Job):
 
 
 class Samples(Generation):
-    """`count` independent draws. The first is streamed, and is what a single draw with this seed would be."""
+    """Independent draws from one prompt, of which the first is streamed.
 
-    def __init__(self, root: Branch, count: int, listener: Listener) -> None:
-        super().__init__(root, listener)
-        self._branches = [root, *(root.fork(mix(root.chain.seed, index)) for index in range(1, count))]
-        self._live = {branch.sequence: branch for branch in self._branches if not branch.finish_reason}
+    Branches that have drawn the same tokens so far share one sequence, and so one evaluation of them.
+    """
+
+    def __init__(self, branches: list[Branch], listener: Listener, drafter: Drafter | None) -> None:
+        super().__init__(branches[0], listener)
+        for branch in branches:
+            branch.sequence.job = self
+        self._branches = branches
+        self._groups = {} if branches[0].finish_reason else {self._first: branches}
+        self._drafter = drafter
         self._spent: list[Owner] = []
-        self._streamed = 0
-        self.sequences = [self._first] if self._live else []
+        self._streamed = self._reported = 0
+        self.sequences = list(self._groups)
 
     def advance(self, sequence: Sequence, logits: Logits) -> None:
-        if len(self._branches) > 1 and len(self.sequences) < len(self._live):
-            # The prompt's one evaluation gives every sample its first token.
-            self.sequences = list(self._live)
-            for other in self.sequences[1:]:
-                other.tokens, other.window, other.reused = sequence.tokens.copy(), sequence.window, sequence.reused
-            for other in self.sequences[1:]:
-                self._draw(other, logits)
-        self._draw(sequence, logits)
+        group = self._groups.pop(sequence)
+        for branch in group[1:]:
+            other = branch.sequence
+            if other.window is not sequence.window:
+                other.tokens, other.window = sequence.tokens.copy(), sequence.window
+            other.reused = sequence.reused
+        parted: dict[tuple[int, ...], list[Branch]] = {}
+        for branch in group:
+            branch.take(branch.chain.pick(logits[-1]))
+            if not branch.finish_reason:
+                parted.setdefault((len(branch.tokens), *branch.tokens[-1:]), []).append(branch)
+        self._groups |= {branches[0].sequence: branches for branches in parted.values()}
+        self.sequences = list(self._groups)
+        if not parted and sequence is not self._first:
+            self._spent.append(sequence.owner)
+        if self._drafter is not None and parted and group[0].tokens:
+            self._drafter.follow(group[0].tokens)
         self._stream()
+
+    def draft(self, sequence: Sequence, limit: int, streams: int) -> list[int]:
+        if self._drafter is None:
+            return []
+        branch = self._branches[0]
+        limit = limit if branch.left is None else min(limit, branch.left - 1)
+        return self._drafter.draft(sequence.tokens, branch.chain, limit, streams)
 
     def spent(self) -> list[Owner]:
         spent, self._spent = self._spent, []
         return spent
 
-    def _draw(self, sequence: Sequence, logits: Logits) -> None:
-        branch = self._live[sequence]
-        branch.take(branch.chain.pick(logits[-1]))
-        if branch.finish_reason:
-            del self._live[sequence]
-            self.sequences.remove(sequence)
-            if sequence is not self._first:
-                self._spent.append(sequence.owner)
-
     def _stream(self) -> None:
-        pieces = self._branches[0].text.pieces
-        for piece in pieces[self._streamed :]:
-            self._listener.piece(piece)
-        self._streamed = len(pieces)
+        first = self._branches[0]
+        if len(first.text.pieces) > self._streamed or (first.finish_reason and len(first.reports) > self._reported):
+            reports = first.reports[self._reported : first.text.settled]
+            self._listener.piece("".join(first.text.pieces[self._streamed :]), reports)
+            self._streamed, self._reported = len(first.text.pieces), self._reported + len(reports)
 
     def _conclude(self) -> list[Branch]:
-        for branch in self._live.values():
-            branch.end("cancelled")
+        for branch in self._branches:
+            if not branch.finish_reason:
+                branch.end("cancelled")
+        if self._drafter is not None:
+            self._drafter.shared.replies.add(self._branches[0].tokens)
         self._stream()
         return self._branches

@@ -15,7 +15,7 @@ from unspool.errors import ModelClosed, UnspoolError
 
 T = TypeVar("T")
 
-_MOST_PARKING_BYTES = 2**31
+_MOST_PARKING_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,16 @@ class Stats:
     waiting: int
     evaluated: int
     """Tokens computed since the model was loaded."""
+    guessed: int
+    """Of those, the ones that were drafts."""
+    guessed_right: int
 
 
 class Engine:
-    def __init__(self, backend: Backend) -> None:
-        self._core = Core(backend, min(_MOST_PARKING_BYTES, machine.free_memory() // 8))
+    def __init__(self, backend: Backend, draft_model: Backend | None = None) -> None:
+        self._core = Core(backend, min(_MOST_PARKING_BYTES, machine.free_memory() // 8), draft_model)
+        self.drafts = self._core.drafts
+        """To be used only on the engine's thread."""
         self._changed = threading.Condition()
         self._inbox: list[Job] = []
         self._errands: list[tuple[Callable[[Core], Any], Future[Any]]] = []
@@ -65,6 +70,11 @@ class Engine:
         with self._changed:
             self.check_open()
             self._inbox += jobs
+            # Idle work gives way at once, unless it is on the very tokens that are now wanted.
+            families = {sequence.owner.family for job in self._inbox for sequence in job.sequences}
+            real = any(not job.idle for job in self._inbox)
+            if real and any(s.job.idle and s.owner.family not in families for s, _ in self._core.batch):
+                self._core.backend.interrupt()
             self._changed.notify()
 
     def cancel(self, job: Job) -> None:
@@ -104,6 +114,8 @@ class Engine:
         while self._turn():
             pass
         self._core.backend.close()
+        if self.drafts.small is not None:
+            self.drafts.small.backend.close()
         self._core.cache.slots.clear()
         atexit.unregister(self.close)
 
@@ -145,4 +157,6 @@ def _stats(core: Core) -> Stats:
         running=running,
         waiting=len(scheduler.jobs) - running,
         evaluated=core.evaluated,
+        guessed=core.guessed,
+        guessed_right=core.held,
     )

@@ -7,6 +7,7 @@ from unspool.window.policy import Cut, Window, slide
 
 _WORTH_WAITING = 4  # tokens that another sequence is about to compute anyway
 _BESIDE_STREAMS = 64  # prompt tokens in a step that also feeds streams, so that these keep flowing
+_WHILE_IDLE = 32  # tokens in a step of idle work, which real work may have to wait for
 _HEADROOM = 16  # cells beyond its prompt, so that a sequence is not admitted only to give way again
 
 
@@ -15,10 +16,12 @@ class Scheduler:
         self.cache = cache
         self.jobs: list[Job] = []
         self.running: list[Sequence] = []
+        self._active: set[Job] = set()
         self._info = cache.backend.info
 
     def remove(self, job: Job) -> None:
         self.jobs.remove(job)
+        self._active = set()
         job.sequences = []
         self.tidy(job)
         if job.alone:  # a repeat would not take these cells
@@ -39,23 +42,40 @@ class Scheduler:
 
     def schedule(self) -> list[tuple[Sequence, Chunk]]:
         """Plan one batch. Its tokens are counted as computed from here on."""
-        for sequence in self.running:
-            self._slide(sequence)
-        self._admit()
+        jobs = [job for job in self.jobs if not job.idle] or self.jobs[:1]
+        for sequence in self.running.copy():
+            if sequence.job.idle and sequence.job not in jobs:
+                self._release(sequence, wanted_again=True)
+            else:
+                self._slide(sequence)
+        self._admit(jobs)
+        if self._info.idle_cells_cost and (active := {sequence.job for sequence in self.running}) != self._active:
+            self._active = active
+            self.cache.clear_away(
+                sequence.owner.family for job in jobs for sequence in job.sequences if not sequence.slot
+            )
         counts = self._share_budget()
         while not self.cache.make_room(sum(counts.values())):
             self._release(self.running[-1], wanted_again=True)
             counts = self._share_budget()
+        if self._info.can_rewind and all(sequence.gap == sequence.outputs == 1 for sequence in self.running):
+            self._add_drafts(list(counts))
         return [(sequence, self._chunk(sequence, count)) for sequence, count in counts.items()]
 
     def undo(self, sequence: Sequence, chunk: Chunk) -> None:
         """Forget a chunk that was planned but not completed."""
         assert sequence.slot is not None
         self.cache.truncate(sequence.slot, chunk.start)
+        sequence.draft = []
+
+    def drop_guesses(self, sequence: Sequence, wrong: int) -> None:
+        assert sequence.slot is not None
+        self.cache.truncate(sequence.slot, sequence.computed - wrong)
+        sequence.draft = []
 
     def again(self, undone: list[tuple[Sequence, Chunk]]) -> list[tuple[Sequence, Chunk]]:
         """Plan chunks of the same sizes once more."""
-        return [(sequence, self._chunk(sequence, len(chunk.tokens))) for sequence, chunk in undone]
+        return [(sequence, self._chunk(sequence, min(sequence.gap, len(chunk.tokens)))) for sequence, chunk in undone]
 
     def _release(self, sequence: Sequence, *, wanted_again: bool) -> None:
         assert sequence.slot is not None
@@ -79,9 +99,17 @@ class Scheduler:
         if cuts and sequence.slot is not None:  # the cut may have taken the token that was to give the logits
             self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.outputs)
 
-    def _admit(self) -> None:
-        for job in self.jobs:
-            if job.alone and job is not self.jobs[0]:
+    def _add_drafts(self, streams: list[Sequence]) -> None:
+        """Guesses take only cells that are free anyway, and never move the window."""
+        spare = min(self.cache.cells.free, self._info.batch_size) - len(streams)
+        for sequence in streams:
+            limit = min(spare, self._info.context - 1 - len(sequence.tokens))
+            sequence.draft = sequence.job.draft(sequence, limit, len(streams)) if limit > 0 else []
+            spare -= len(sequence.draft)
+
+    def _admit(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            if job.alone and job is not jobs[0]:
                 break
             if not all(self._start(s) for s in job.sequences if s.slot is None and s.outputs) or job.alone:
                 break
@@ -129,7 +157,7 @@ class Scheduler:
 
     def _share_budget(self) -> dict[Sequence, int]:
         """Streams get their token first; prompts share the rest."""
-        budget = self._info.batch_size
+        budget = min(self._info.batch_size, _WHILE_IDLE) if self.running[0].job.idle else self._info.batch_size
         counts = dict.fromkeys([sequence for sequence in self.running if sequence.gap == 1][:budget], 1)
         budget = min(budget - len(counts), _BESIDE_STREAMS) if counts else budget
         for sequence in self.running:
@@ -141,6 +169,7 @@ class Scheduler:
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         slot, start = sequence.slot, sequence.computed
         assert slot is not None and slot.id is not None
-        tokens = sequence.tokens[start : start + count]
+        tokens = sequence.tokens[start : start + count] + sequence.draft
+        outputs = max(0, sequence.outputs - (sequence.gap - count)) + len(sequence.draft)
         self.cache.extend(slot, tokens)
-        return Chunk(slot.id, tokens, start, min(count, max(0, sequence.outputs - sequence.gap)))
+        return Chunk(slot.id, tokens, start, min(len(tokens), outputs))

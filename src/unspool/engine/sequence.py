@@ -21,6 +21,8 @@ class Sequence:
     """If set, the window makes room for no more than this many further tokens."""
     reused: int | None = None
     """Tokens that came from the cache when it first ran."""
+    draft: list[int] = field(default_factory=list)
+    """Guesses that the step in progress evaluates after the tokens."""
     slot: Slot | None = field(default=None, repr=False)
     job: "Job" = field(init=False, repr=False)
 
@@ -33,7 +35,7 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     def fork(self) -> "Sequence":
-        twin = replace(self, tokens=self.tokens.copy(), owner=self.owner.fork(), slot=None)
+        twin = replace(self, tokens=self.tokens.copy(), owner=self.owner.fork(), slot=None, draft=[])
         twin.job = self.job
         return twin
 
@@ -60,6 +62,8 @@ class Job(ABC):
     """If set, it runs in an otherwise empty pool, and this is the family of its sequences, which no one else has."""
     wanted_again = False
     """Its owner is likely to come back, so its cells are worth parking."""
+    idle = False
+    """Run only while no other kind of job is there."""
     media: object = None
     """Kept alive for the backend, while the job runs."""
     cancelled = False
@@ -72,6 +76,10 @@ class Job(ABC):
     @abstractmethod
     def finish(self, error: BaseException | None) -> None:
         """Called once, when it is done, cancelled or has failed."""
+
+    def draft(self, sequence: Sequence, limit: int, streams: int) -> list[int]:
+        """Up to `limit` guesses at the next tokens, to check in a step that has `streams` sequences."""
+        return []
 
     def spent(self) -> list[Owner]:
         """Owners whose cells nothing will want again. Each is reported once."""

@@ -47,9 +47,6 @@ class Chain:
     ) -> None:
         self.seed = seed
         self.ends = ends
-        self._stages = [stage for stage in sampler if not stage.is_off]
-        for stage in self._stages:
-            stage.check(tokenizer)
         self._tokenizer = tokenizer
         self._ignored = np.array(sorted(ends)) if ignore_ends and ends else None
         self._transforms = for_reply(transforms, len(prompt), ends)
@@ -57,7 +54,7 @@ class Chain:
         self._structure = Structure(tokenizer, prompt)
         self._tokens: Ids = np.array([*prompt, 0], np.int64)  # grows by doubling
         self._prompt_length = len(prompt)
-        self._states: list[list[Any]] = [[stage.initial() for stage in self._stages]]  # before each position
+        self._use(sampler)
         self._vetoed: dict[int, list[int]] = {}
 
     @property
@@ -68,6 +65,22 @@ class Chain:
     def is_complete(self) -> bool:
         """Whether a constraint allows nothing more."""
         return self._constraint is not None and self._constraint.is_complete
+
+    def forced(self) -> list[int]:
+        """The tokens that a constraint leaves no choice about."""
+        return self._constraint.forced() if self._constraint else []
+
+    def with_sampler(self, sampler: Sampler, seed: int) -> "Chain":
+        """A fork that has drawn nothing yet, with other stages."""
+        twin = self.fork(seed)
+        twin._use(sampler)
+        return twin
+
+    def _use(self, sampler: Sampler) -> None:
+        self._stages = [stage for stage in sampler if not stage.is_off]
+        for stage in self._stages:
+            stage.check(self._tokenizer)
+        self._states: list[list[Any]] = [[stage.initial() for stage in self._stages]]  # before each position
 
     def fork(self, seed: int | None = None) -> "Chain":
         twin = copy.copy(self)

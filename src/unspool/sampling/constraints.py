@@ -13,7 +13,7 @@ from unspool.sampling.candidates import Candidates
 
 _VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
 # Left free, a small model can write whitespace until it runs out of tokens.
-_COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def parse_schema(value: Any) -> str:
@@ -27,6 +27,31 @@ def parse_schema(value: Any) -> str:
     except RecursionError:
         raise ValueError("it is nested too deeply. Use $ref for repeated parts.") from None
     raise TypeError(f"give a JSON schema or a Pydantic model, not {value!r:.60}.")
+
+
+def closed(schema: Any) -> Any:
+    """Allow only the listed properties where a schema is silent on others, which a model would go on inventing."""
+    if isinstance(schema, list):
+        return [closed(item) for item in schema]
+    if not isinstance(schema, dict) or "allOf" in schema:
+        return schema
+    result = dict(schema)
+    for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
+        result[key] = closed(schema[key])
+    for key in schema.keys() & {"properties", "$defs", "definitions"}:
+        if isinstance(schema[key], dict):
+            result[key] = {name: closed(inner) for name, inner in schema[key].items()}
+    listed, required = schema.get("properties"), schema.get("required", [])
+    plain = not schema.keys() & {"minProperties", "anyOf", "oneOf", "$ref", "patternProperties"}
+    if (
+        listed
+        and plain
+        and isinstance(listed, dict)
+        and isinstance(required, list)
+        and all(str(n) in listed for n in required)
+    ):
+        result.setdefault("additionalProperties", False)
+    return result
 
 
 class _Vocabulary:
@@ -47,7 +72,8 @@ def _grammar(kind: str, value: Any) -> str:
     import llguidance
 
     if kind == "json_schema":
-        return llguidance.LLMatcher.grammar_from_json_schema(value, defaults=_COMPACT_JSON)  # type: ignore[arg-type]
+        value = value if '"allOf"' in value else json.dumps(closed(json.loads(value)))
+        return llguidance.LLMatcher.grammar_from_json_schema(value, defaults=COMPACT_JSON)  # type: ignore[arg-type]
     if kind == "regex":
         return llguidance.LLMatcher.grammar_from_regex(value)
     if kind == "choices":
@@ -98,6 +124,9 @@ class Constraint:
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
         allowed[list(ends)] = allowed[self._end]
         return candidates.keep(allowed if len(candidates) == size else allowed[candidates.ids])
+
+    def forced(self) -> list[int]:
+        return list(self._matcher.compute_ff_tokens())
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)

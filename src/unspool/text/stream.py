@@ -73,7 +73,10 @@ class TextStream:
                 self._unfinished = self._unsettled[index][0]
                 del self._unsettled[index:]
                 return self.settled + index
-            waiting_from = self._token_at(self._banned.opening(folded) - len(lead))
+            # A rollback would revive a phrase that the tokens before it had begun, so those wait too.
+            while (earlier := self._token_at(self._banned.opening(folded) - len(lead))) < waiting_from:
+                waiting_from = earlier
+                folded = lead + "".join(text.casefold() for _, text in self._unsettled[:earlier])
         self._settle(waiting_from)
         return None
 

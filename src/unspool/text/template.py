@@ -78,19 +78,30 @@ class ChatTemplate:
         return [self.guard(item) for item in value] if isinstance(value, list | tuple) else value
 
     def render(
-        self, entries: Sequence[Entry], options: Mapping[str, Any], now: datetime, *, prompt: bool, merge: bool = False
+        self,
+        entries: Sequence[Entry],
+        options: Mapping[str, Any],
+        now: datetime,
+        *,
+        prompt: bool,
+        merge: bool = False,
+        preface: str = "",
     ) -> Rendered:
-        """`entries` are already guarded. They are reshaped until the template neither rejects nor ignores them."""
+        """`entries` are already guarded. They are reshaped until the template neither rejects nor ignores them.
+
+        A `preface` joins the system prompt.
+        """
         variables = {**self._variables, "strftime_now": now.strftime, **options, "add_generation_prompt": prompt}
         seconds = _SECONDS + _SECONDS_EACH * len(entries)
         enclosed = [{**entry, "content": marks.enclose(entry["content"], at)} for at, entry in enumerate(entries)]
         last_user = [at for at, entry in enumerate(entries) if entry["role"] == "user"][-1:]
         needed = [at for at, entry in enumerate(entries) if entry["role"] == "system" and entry["content"].strip()]
+        lead = [{"role": "system", "content": preface}] if preface else []
         refusal = None
-        for shape in _shapes(merge):
+        for shape in _shapes(merge or bool(lead)):
             try:
-                text = jinja.render(self._template, {**variables, "messages": shape(list(entries))}, seconds)
-                marked = jinja.render(self._template, {**variables, "messages": shape(enclosed)}, seconds)
+                text = jinja.render(self._template, {**variables, "messages": shape([*lead, *entries])}, seconds)
+                marked = jinja.render(self._template, {**variables, "messages": shape([*lead, *enclosed])}, seconds)
             except jinja.Runaway:
                 raise
             except TemplateError as error:

@@ -12,14 +12,18 @@ from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits, Med
 from unspool.backends.llamacpp import native
 from unspool.backends.llamacpp.native import lib
 from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
+from unspool.backends.settings import Settings
 from unspool.errors import BackendError
 from unspool.images import Image
 
 if TYPE_CHECKING:
     from unspool.backends.llamacpp.vision import Vision
 
+CACHE_TYPES = {"f16": (1, 1.0), "q8_0": (8, 34 / 64), "q4_0": (2, 18 / 64)}
+"""For each format, ggml's number and its size beside 16 bits."""
+
 _ABORTED = 2
-_SHORTEST_INTERRUPTIBLE = 32  # tokens
+_SHORTEST_INTERRUPTIBLE = 2  # tokens
 
 # llama.cpp asks "stop?" at every node of the graph. C's strlen of a one-byte flag answers without the GIL.
 _strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)).strlen, ctypes.c_void_p)
@@ -28,11 +32,11 @@ _strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctyp
 class LlamaBackend(Backend):
     tokenizer: LlamaTokenizer
 
-    def __init__(self, model: Any, info: Info, *, stateful: bool, flash_attention: bool | None) -> None:
+    def __init__(self, model: Any, info: Info, settings: Settings) -> None:
         self.tokenizer = LlamaTokenizer(model)
         self.vision: Vision | None = None
         self._model = model
-        self._stateful = stateful
+        self._stateful = not info.can_rewind
         self._sliding_window = lib.llama_model_n_swa(model)
         self._stop = ctypes.create_string_buffer(2)
         self._interruptible = False
@@ -42,11 +46,13 @@ class LlamaBackend(Backend):
             model,
             n_ctx=max(info.cache_tokens + 1, 256),
             n_batch=max(info.batch_size, self._spare + 1),  # llama.cpp aborts with fewer outputs than sequences
-            n_ubatch=max(min(info.batch_size, 512), self._spare + 1),
+            n_ubatch=max(min(info.batch_size, settings.micro_batch or 512), self._spare + 1),
             n_seq_max=self._spare + 1,
             n_threads=info.threads,
             n_threads_batch=info.threads,
-            flash_attn_type=-1 if flash_attention is None else int(flash_attention),
+            flash_attn_type=-1 if settings.flash_attention is None else int(settings.flash_attention),
+            type_k=CACHE_TYPES[settings.cache_type][0],
+            type_v=CACHE_TYPES[settings.cache_type][0],
             kv_unified=True,
             swa_full=True,
             no_perf=True,

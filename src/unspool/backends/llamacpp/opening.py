@@ -1,16 +1,17 @@
 """From a GGUF file and settings to a ready backend: what the model is, and where it fits."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from unspool import machine
 from unspool.backends.base import Info
-from unspool.backends.llamacpp import native, trial
-from unspool.backends.llamacpp.backend import LlamaBackend
+from unspool.backends.llamacpp import measured, native, trial
+from unspool.backends.llamacpp.backend import CACHE_TYPES, LlamaBackend
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.backends.llamacpp.native import lib
-from unspool.backends.settings import Pool, Settings, layers_that_fit, size_pool
+from unspool.backends.settings import Settings, layers_that_fit, size_pool
 from unspool.errors import ModelError, OptionError
 
 _PLAIN_ROTARY = (lib.LLAMA_ROPE_TYPE_NORM, lib.LLAMA_ROPE_TYPE_NEOX)
@@ -37,15 +38,19 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
     if settings.lora:
         read_header(settings.lora)
     trial.ensure_loadable(header, settings.lora, projector)
+    settings = measured.applied(settings, header)
+    cell_bytes = int(header.cell_bytes * CACHE_TYPES[settings.cache_type][1])
     trained = header.number("context_length") or None
     pool = size_pool(
         settings,
         trained=trained,
         fixed_positions="position_embd.weight" in header.tensors,
-        cell_bytes=header.cell_bytes,
+        cell_bytes=cell_bytes,
         memory=_memory_for_cache(header, settings, sum(gpus)),
     )
-    layers = _gpu_layers(header, settings, pool, sum(gpus))
+    layers = _gpu_layers(header, settings, pool.cells * cell_bytes, sum(gpus))
+    if settings.flash_attention is None and not layers and settings.cache_type == "f16":
+        settings = replace(settings, flash_attention=False)  # on a CPU it slows decoding deep in a window
     placement: dict[str, int] = {"n_gpu_layers": layers}
     if gpus and settings.main_gpu is not None:  # llama.cpp heeds main_gpu only when it does not split
         placement |= {"main_gpu": settings.main_gpu, "split_mode": lib.LLAMA_SPLIT_MODE_NONE}
@@ -66,13 +71,15 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
             batch_size=min(settings.batch_size, pool.cells),
             threads=settings.threads or machine.cores(),
             can_shift=not stateful and _rotates_plainly(model, header, pool.context),
+            can_rewind=not stateful,
+            idle_cells_cost=settings.flash_attention is False,
             gpu_layers=layers,
             identity=f"{trial.fingerprint(*header.paths, settings.lora, projector)} {settings.lora_scale} "
-            f"{settings.flash_attention} {settings.image_tokens}",
+            f"{settings.flash_attention} {settings.cache_type} {settings.image_tokens}",
             template=template if isinstance(template, str) else None,
             recommended=_recommended(header),
         )
-        backend = LlamaBackend(model, info, stateful=stateful, flash_attention=settings.flash_attention)
+        backend = LlamaBackend(model, info, settings)
         undo.pop_all()
         undo.callback(backend.close)
         if settings.lora:
@@ -131,13 +138,12 @@ def _memory_for_cache(header: Header, settings: Settings, gpu_memory: int) -> in
     return max(free - header.size, free // 4)  # weights are mapped, so they can give way
 
 
-def _gpu_layers(header: Header, settings: Settings, pool: Pool, gpu_memory: int) -> int:
+def _gpu_layers(header: Header, settings: Settings, cache_bytes: int, gpu_memory: int) -> int:
     layers = header.number("block_count")
     if not gpu_memory:
         return 0
     if settings.gpu_layers is not None:
         return layers + 1 if settings.gpu_layers < 0 else min(settings.gpu_layers, layers + 1)
-    cache_bytes = pool.cells * header.cell_bytes
     return layers_that_fit(layers=layers, weight_bytes=header.size, cache_bytes=cache_bytes, gpu_memory=gpu_memory)
 
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from unspool.backends.llamacpp.native import lib
@@ -15,7 +17,8 @@ _MARKER = _CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
 class LlamaTokenizer(Tokenizer):
     def __init__(self, model: Any) -> None:
         vocab = self._vocab = lib.llama_model_get_vocab(model)
-        self._lock = threading.Lock()  # so that the vocabulary is never freed during a call
+        self._callers = 0  # calls may overlap, but the vocabulary must not be freed during one
+        self._changed = threading.Condition()
         self._known: dict[int, bytes] = {}
         self.size = lib.llama_vocab_n_tokens(vocab)
         self.start, self.end, turn_end = (
@@ -34,31 +37,40 @@ class LlamaTokenizer(Tokenizer):
         self.controls = frozenset(token for token, kind in special.items() if kind & _CONTROL or token in self.ends)
 
     def close(self) -> None:
-        with self._lock:
+        with self._changed:
             self._vocab = None
+            self._changed.wait_for(lambda: not self._callers)
 
-    def _open(self) -> Any:
-        if self._vocab is None:
-            raise ModelClosed("The model is closed. Load it again.")
-        return self._vocab
+    @contextmanager
+    def _open(self) -> Iterator[Any]:
+        with self._changed:
+            if (vocab := self._vocab) is None:
+                raise ModelClosed("The model is closed. Load it again.")
+            self._callers += 1
+        try:
+            yield vocab
+        finally:
+            with self._changed:
+                self._callers -= 1
+                self._changed.notify_all()
 
     def piece(self, token: int) -> bytes:
         known = self._known.get(token)
         if known is None:
             if not 0 <= token < self.size:
                 raise InputError(f"Token {token} is outside the vocabulary, whose ids are 0 to {self.size - 1}.")
-            with self._lock:
-                length = -lib.llama_token_to_piece(self._open(), token, None, 0, 0, True)
+            with self._open() as vocab:
+                length = -lib.llama_token_to_piece(vocab, token, None, 0, 0, True)
                 buffer = ctypes.create_string_buffer(length)
-                lib.llama_token_to_piece(self._open(), token, buffer, length, 0, True)
+                lib.llama_token_to_piece(vocab, token, buffer, length, 0, True)
             known = self._known[token] = buffer.raw
         return known
 
     def _encode(self, text: str) -> list[int]:
         data = text.encode()
         count = -(len(data) + 8)
-        with self._lock:
+        with self._open() as vocab:
             while count < 0:  # a negative count is the room that is needed
                 tokens = (ctypes.c_int32 * -count)()
-                count = lib.llama_tokenize(self._open(), data, len(data), tokens, len(tokens), False, True)
+                count = lib.llama_tokenize(vocab, data, len(data), tokens, len(tokens), False, True)
         return tokens[:count]

@@ -79,6 +79,7 @@ def open_loaded(model: Any, tokenizer: Any, settings: Settings, identity: str = 
         batch_size=min(settings.batch_size, pool.cells),
         threads=settings.threads or machine.cores(),
         can_shift=traits.frequencies is not None,
+        can_rewind=traits.plain,
         gpu_layers=getattr(config, "num_hidden_layers", 1) * on_gpu,
         identity=identity if traits.plain else "",
         template=template.get("default") if isinstance(template, dict) else template,
