@@ -148,6 +148,7 @@ class Dialogue:
         return self.stream(talk.next())
 
     def _greet(self) -> None:
+        self.talk.fit()
         if self.interactive:
             hint = " Enter alone lets them talk on." if isinstance(self.talk, Room) else ""
             terminal.note(f"{self.model.name}. /help lists commands, Ctrl-C stops a reply, Ctrl-D leaves.{hint}")

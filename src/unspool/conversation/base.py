@@ -106,6 +106,22 @@ class Conversation:
         """Its number in the store, once a message is there."""
         return self._journal.id if self._journal else None
 
+    @property
+    def is_current(self) -> bool:
+        """Whether no one else has changed its stored copy."""
+        with self._queue.if_settled():
+            journal = self._journal
+            return not journal or not journal.id or journal.store.summary(journal.id).revision == journal.revision
+
+    def fit(self) -> None:
+        """Work out what is in the window, for a history that has been loaded and not yet replied to."""
+        with self._queue.settled():
+            view = self._views[self._speaker]
+            if not view.used and self._history:
+                turn = Turn(len(self._history), speaker=self._speaker)
+                with suppress(InputError):
+                    view.settle(self._plan(view, turn, self._runtime.options({"overflow": "slide"})))
+
     def continue_reply(self, **options: Any) -> Reply:
         """Let the last reply go on. The new text is added to it."""
 

@@ -49,11 +49,11 @@ class Summary:
 
 class Store:
     def __init__(self, path: files.StrPath | None = None) -> None:
-        """By default, the store that the terminal uses."""
+        """By default, the store that the terminal uses. ":memory:" keeps nothing."""
         self.path = Path(path).expanduser() if path else files.home() / "chats.sqlite3"
         self._lock = threading.RLock()
         with files.writing(self.path):
-            if not self.path.exists():
+            if str(self.path) != ":memory:" and not self.path.exists():
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.touch(0o600)
         with self._explained():

@@ -137,6 +137,12 @@ class View:
         window, _ = slide(prompt.window, len(prompt.tokens) + extra, info.context, shift=info.can_shift)
         return set(plan.indices).difference(*(group for group, _ in plan.turns[: window.dropped_turns]))
 
+    def settle(self, plan: Plan) -> None:
+        """Move the window as a reply would before its first token."""
+        prompt, info = plan.prompt, self._runtime.info
+        if not self.ghosts:
+            self.commit(plan, slide(prompt.window, len(prompt.tokens), info.context, shift=info.can_shift)[0], 0)
+
     def make_room(self, plan: Plan, extra: int, *, exact: bool) -> bool:
         """Give up the turns that `extra` more tokens would push out. They linger as ghosts, to find their cells."""
         prompt, info = plan.prompt, self._runtime.info

@@ -1,5 +1,6 @@
 """What the scheduler works on: sequences, and the jobs that own them."""
 
+import copy
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
@@ -35,8 +36,8 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     def fork(self) -> "Sequence":
-        twin = replace(self, tokens=self.tokens.copy(), owner=self.owner.fork(), slot=None, draft=[])
-        twin.job = self.job
+        twin = copy.copy(self)
+        twin.tokens, twin.owner, twin.slot, twin.draft = self.tokens.copy(), self.owner.fork(), None, []
         return twin
 
     def push(self, token: int) -> None:

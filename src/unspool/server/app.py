@@ -1,0 +1,80 @@
+"""The application: routes, guards and errors put together."""
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+import unspool
+from unspool.conversation.store import Store
+from unspool.errors import UnspoolError
+from unspool.model import Model
+from unspool.sampling import Sampler
+from unspool.server import api, page
+from unspool.server.guard import Guard
+from unspool.server.limits import Refusal
+from unspool.server.service import Service, refusal_for
+
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",
+}
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, UnspoolError):
+        error = refusal_for(error)
+    elif isinstance(error, HTTPException):
+        hint = "Embeddings are out of scope." if "embeddings" in request.url.path else "/openapi.json lists the routes."
+        response = Refusal(f"{error.detail}. {hint}", status=error.status_code).response()
+        response.headers.update(error.headers or {})
+        return response
+    return (error if isinstance(error, Refusal) else Refusal("The address holds an invalid value.")).response()
+
+
+def create_app(
+    model: Model,
+    *,
+    store: Store | None = None,
+    presets: Mapping[str, Sampler] | None = None,
+    api_key: str | None = None,
+    hosts: Collection[str] = (),
+    origins: Collection[str] = (),
+    queue: int = 128,
+) -> FastAPI:
+    """An ASGI application. Without a `store`, the page's chats last as long as it does."""
+    app = FastAPI(title="Unspool", version=unspool.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
+    service = Service(model, presets or {}, queue)
+    app.include_router(api.router(service))
+    app.include_router(page.router(service, store or Store(":memory:")))
+    for kind in (Refusal, UnspoolError, HTTPException, RequestValidationError):
+        app.add_exception_handler(kind, _refuse)
+    # Read now, so that no request ever opens a file.
+    static = {
+        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in (Path(__file__).parent / "static").iterdir()
+        if path.suffix in _MEDIA_TYPES
+    }
+
+    @app.get("/static/{name}", include_in_schema=False)
+    async def asset(name: str) -> Response:
+        if name not in static:
+            raise HTTPException(404)
+        return Response(static[name][0], media_type=static[name][1], headers=_PAGE_HEADERS)
+
+    @app.get("/", include_in_schema=False)
+    async def index() -> Response:
+        return await asset("index.html")
+
+    app.add_middleware(Guard, key=api_key, hosts=hosts, origins=origins)
+    if origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]
+        )
+    return app
