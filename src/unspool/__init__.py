@@ -74,6 +74,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(f"unspool.{_LAZY[name]}"), name)
-    if name == "sampling":
+    if name in ("sampling", "tuning"):
         return import_module(f"unspool.{name}")
     raise AttributeError(f"module 'unspool' has no attribute {name!r}")

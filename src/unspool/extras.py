@@ -8,6 +8,7 @@ _MODULES = {
     "transformers": ("torch", "transformers"),
     "server": ("fastapi", "uvicorn", "prometheus_client"),
     "tune": ("optuna", "matplotlib", "sacrebleu", "wordfreq", "torch", "transformers"),
+    "postgres": ("psycopg",),
     "ray": ("ray",),
 }
 

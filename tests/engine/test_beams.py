@@ -73,5 +73,5 @@ def test_n_samples_cost_one_evaluation_of_the_prompt():
     model = fake_model(context=256)
     reply = model.generate("p" * 100, n=5, max_tokens=10, seed=4)
     assert len({choice.text for choice in reply.choices}) == 5 and reply.usage.completion_tokens == 50
-    assert model.stats().evaluated == 100 + 5 * 9
+    assert model.stats().evaluated == 100 + len({c.text[:at] for c in reply.choices for at in range(1, 10)})
     assert reply.text == model.generate("p" * 100, max_tokens=10, seed=4).text

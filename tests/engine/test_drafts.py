@@ -50,7 +50,7 @@ def test_guessing_stops_where_it_does_not_pay_and_under_load():
     assert model.stats().guessed < 10
     model = fake_model(echo, context=512, defaults={"draft": True})
     assert all(reply.tokens for reply in model.generate_many([f"{n}{PROMPT}" for n in range(8)], max_tokens=100))
-    assert model.stats().guessed == 0
+    assert all(max(batch) == 1 for batch in model.backend.batches[20:90]) and len(model.backend.batches[50]) == 8
 
 
 def test_an_earlier_reply_is_guessed_from():

@@ -61,7 +61,7 @@ def test_completions_models_and_tokens(client, server):
     assert [choice.text for choice in both.choices] == [" 4", " d e"] and both.choices[1].logprobs.text_offset == [5, 7]
     echoed = client.completions.create(model="m", prompt=tokens, echo=True, stop="5", extra_body={"preset": "greedy"})
     assert (echoed.choices[0].text, echoed.choices[0].finish_reason) == ("1, 2, 3, 4, ", "stop")
-    assert [model.id for model in client.models.list()][0].endswith("Q8_0.gguf")
+    assert client.models.list().data[0].id.endswith("Q8_0.gguf")
 
 
 def test_structured_output_and_tools(client):

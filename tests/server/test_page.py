@@ -3,12 +3,13 @@
 import os
 import re
 import shutil
+import time
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.server.support import hosted
-from tests.support.fake import fake_model, saying
+from tests.support.fake import babble, fake_model, saying
 from unspool import Store
 from unspool.sampling.presets import BUILT_IN
 
@@ -31,6 +32,11 @@ def page(browser):
     yield page
     page.close()
     assert faults == []
+
+
+def slowly(tokens, size):
+    time.sleep(0.01)
+    return babble(tokens, size)
 
 
 def say(page, text):
@@ -57,7 +63,11 @@ def test_markdown_is_shown_and_markup_is_not(page):
 
 
 def test_stop_regenerate_edit_and_the_shared_store(page, home):
-    with fake_model(context=256) as model, Store() as store, hosted(model, store=store, presets=BUILT_IN) as url:
+    with (
+        fake_model(slowly, context=256) as model,
+        Store() as store,
+        hosted(model, store=store, presets=BUILT_IN) as url,
+    ):
         page.goto(url)
         page.get_by_label("Longest reply").fill("1000000")
         page.get_by_label("Message", exact=True).fill("first")
@@ -85,7 +95,7 @@ def test_the_window_recall_and_token_odds(page):
         expect(page.locator("article").first).to_have_class(re.compile("outside"))
         page.get_by_label("Colour new replies").check()
         page.get_by_label("Preset").select_option("precise")
-        page.get_by_label("top_k").fill("2")
+        page.get_by_role("slider", name="top_k").fill("2")
         say(page, "My parrot?")
         expect(page.locator("article").first).to_have_class(re.compile("recalled"))
         expect(page.locator("#meter-text")).to_have_text(re.compile(r"[1-4]\d\d of 400 tokens"))

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -43,7 +44,7 @@ def _value(name: str, declared: Param, text: str) -> Any:
     if declared.kind in (int, float):
         for kind in (int, float):
             with suppress(ValueError):
-                return kind(text)
+                return kind(text.replace(",", ".") if re.fullmatch(r"-?(0,\d+|\d+,\d\d?)", text) else text)
     return text
 
 
@@ -55,7 +56,7 @@ def from_text(name: str, declared: Param, texts: list[str]) -> Any:
     return values if declared.kind is tuple else values[-1]
 
 
-def _add(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Param]) -> None:
+def add_group(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Param]) -> None:
     from unspool.options import ALIASES, DEFAULTS
 
     group = parser.add_argument_group(title)
@@ -79,7 +80,7 @@ def _add(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Para
             group.add_argument("--" + alias.replace("_", "-"), dest=name, help=argparse.SUPPRESS, **how)
 
 
-def _given(arguments: argparse.Namespace, options: Mapping[str, Param]) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, options: Mapping[str, Param]) -> dict[str, Any]:
     typed = {name: value for name in options if (value := getattr(arguments, name, None)) is not None}
     return {
         name: from_text(name, options[name], value) if isinstance(value, list) else value
@@ -104,7 +105,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="A GGUF file, a model's folder, or owner/name[:TAG]. Default: UNSPOOL_MODEL, or SmolLM2-135M.",
     )
     add_plugin(parser)
-    _add(parser, "the model", _settings())
+    add_group(parser, "the model", _settings())
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -112,21 +113,23 @@ def add_request(parser: argparse.ArgumentParser) -> None:
     from unspool.sampling.stage import stage_options
 
     stages = stage_options()
-    _add(parser, "the reply", {name: declared for name, declared in request_options().items() if name not in stages})
-    _add(parser, "sampling (a model's own recommendations beat these defaults)", stages)
+    add_group(
+        parser, "the reply", {name: declared for name, declared in request_options().items() if name not in stages}
+    )
+    add_group(parser, "sampling (a model's own recommendations beat these defaults)", stages)
 
 
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return _given(arguments, _settings())
+    return given(arguments, _settings())
 
 
 def request(arguments: argparse.Namespace) -> dict[str, Any]:
     """The request's options, checked before any model loads."""
     from unspool import options
 
-    given = options.checked(_given(arguments, options.request_options()))
-    options.resolve({}, given)
-    return given
+    chosen = options.checked(given(arguments, options.request_options()))
+    options.resolve({}, chosen)
+    return chosen
 
 
 def load(arguments: argparse.Namespace, source: str | Path | None = None, **defaults: Any) -> "Model":

@@ -9,13 +9,14 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from unspool import files
+from unspool import files, tables
 from unspool import options as request_options
 from unspool.cli import flags, terminal
 from unspool.errors import InputError, OptionError, UnspoolError
 from unspool.model import Model
 from unspool.reply import Reply
 
+_OWN_KEYS = {"prompt", "messages", "id"}
 _IN_FLIGHT = 64  # prompts from --input
 
 
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--input",
         metavar="FILE",
-        help='Many prompts, one a line: plain text, or JSON such as {"prompt": "...", "max_tokens": 20}. '
+        help='Many prompts: lines of text, a table, or JSON such as {"prompt": "...", "max_tokens": 20}. '
         "Writes one line of JSON for each, in order.",
     )
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a message, through the chat template.")
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _start(model: Model, arguments: argparse.Namespace, request: dict[str, Any]) -> Reply:
-    options = {name: value for name, value in request.items() if name not in ("prompt", "messages", "id")}
+    options = {name: value for name, value in request.items() if name not in _OWN_KEYS}
     if "messages" in request:
         return model.chat(arguments.system, messages=request["messages"]).respond(**options)
     if arguments.chat or arguments.system or arguments.image:
@@ -100,33 +101,37 @@ def _record(reply: Reply) -> dict[str, Any]:
     return record | {"choices": choices} if len(choices) > 1 else record
 
 
-def _read_requests(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
+def _read_requests(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each request, with where it stands."""
     text = flags.standard_input() if path == "-" else files.read_text(path)
-    is_json = path.lower().endswith((".jsonl", ".ndjson", ".json")) or text.lstrip().startswith("{")
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        where = f"{path}, line {number}"
-        request = files.parse_json(line, where) if is_json else line
-        request = (
-            {key.lower(): value for key, value in request.items()} if isinstance(request, dict) else {"prompt": request}
-        )
+    records = None if path.lower().endswith(".txt") else tables.read_records(text, path, ("prompt", "messages"))
+    if records is None:
+        records = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    known = request_options.request_options()
+    for where, record in records:
+        request = record if isinstance(record, dict) else {"prompt": record}
         if "prompt" not in request and "messages" not in request:
             raise InputError(f'{where} has no "prompt" or "messages". Add one.')
         try:
-            request_options.checked({k: v for k, v in request.items() if k not in ("prompt", "messages", "id")})
+            for name in request.keys() - _OWN_KEYS:
+                declared = known.get(request_options.ALIASES.get(name, name))
+                if (
+                    declared and declared.kind in (int, float, bool) and isinstance(request[name], str)
+                ):  # a table's cell
+                    request[name] = flags.from_text(name, declared, [request[name]])
+                request_options.checked({name: request[name]})
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
-        yield number, request
+        yield where, request
 
 
-def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[int, dict[str, Any]]]) -> int:
+def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[str, dict[str, Any]]]) -> int:
     """A prompt that fails gets an "error" in its place, and the others go on."""
     from tqdm import tqdm
 
     running: deque[Reply | UnspoolError] = deque()
     failures = started = 0
-    for number, request in tqdm(requests, unit="prompt", disable=None):
+    for where, request in tqdm(requests, unit="prompt", disable=None):
         while started < len(requests) and len(running) < _IN_FLIGHT:
             try:
                 running.append(_start(model, arguments, requests[started][1]))
@@ -140,7 +145,7 @@ def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[
             record |= _record(reply)
         except UnspoolError as error:
             record["error"] = str(error)
-            terminal.error(f"{arguments.input}, line {number}: {error}")
+            terminal.error(f"{where}: {error}")
             failures += 1
         tqdm.write(json.dumps(record, ensure_ascii=sys.stdout.isatty()))
         sys.stdout.flush()

@@ -152,6 +152,7 @@ class Exchange(Response):
             data = event if isinstance(event, str) else json.dumps(event, separators=(",", ":"))
             async with asyncio.timeout(STALLED_SECONDS):
                 await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
+            await asyncio.sleep(0)  # a backlog of events must not keep other clients waiting
 
         with suppress(TimeoutError):
             try:

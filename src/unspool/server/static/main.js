@@ -75,7 +75,7 @@ async function turn(action, messages) {
   const mine = chat, before = chat.messages;
   const reply = { role: "assistant", content: "", reasoning: "", odds: [] };
   const body = { ...target(), ...action, ...chosenSettings() };
-  let failed = false;
+  let failed = false, frame;
   running = new AbortController();
   mine.messages = messages;
   report(null);
@@ -91,7 +91,8 @@ async function turn(action, messages) {
         reply.content += event.text;
         reply.reasoning += event.reasoning;
         reply.odds.push(...event.odds);
-        keepingTheEnd(() => byId("messages").lastChild.replaceWith(message(reply, -1)));
+        cancelAnimationFrame(frame);
+        frame = requestAnimationFrame(() => mine === chat && keepingTheEnd(() => byId("messages").lastChild.replaceWith(message(reply, -1))));
       }
     }
   } catch (error) {
@@ -101,6 +102,7 @@ async function turn(action, messages) {
   }
   if (failed && action.action === "send" && !byId("text").value) byId("text").value = action.text;
   if (reply.odds.length) odds.set(mine.messages.at(-1)?.content, reply.odds);
+  cancelAnimationFrame(frame);
   running = null;
   draw();
   byId("text").focus();

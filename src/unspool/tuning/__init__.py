@@ -1,0 +1,22 @@
+"""Find sampling settings by measurement. See docs/tuning.md."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from unspool import extras
+
+if TYPE_CHECKING:
+    from unspool.tuning.cases import Case
+    from unspool.tuning.result import Result
+    from unspool.tuning.run import tune
+
+__all__ = ["Case", "Result", "tune"]
+
+_HOMES = {"Case": "cases", "Result": "result", "tune": "run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    extras.require("tune", "The tuner")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

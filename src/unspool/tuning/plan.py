@@ -1,0 +1,116 @@
+"""A run's own options, which cases and seeds it uses, and what makes it the same experiment as an earlier one."""
+
+import hashlib
+import inspect
+import math
+import random
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from unspool.errors import OptionError
+from unspool.hub import names
+from unspool.model import Model
+from unspool.params import Checked, param
+from unspool.sampling.draw import mix
+from unspool.sampling.stage import name_of
+from unspool.tuning.rig import Recipe, Unit
+
+_CHECKED_OUTPUTS = 48  # for each contender, unless that takes more than the most seeds for a case
+_MOST_SEEDS = 16
+_WITHOUT_EFFECT = ("threads", "batch_size", "micro_batch", "gpu_layers", "main_gpu", "cache_tokens", "max_sequences")
+
+
+@dataclass(frozen=True)
+class Plan(Checked):
+    search: str = param("bayes", "How settings are chosen.", choices=("bayes", "genetic", "random"))
+    trials: int = param(100, "Trials in all, counting those of earlier runs.", low=1)
+    time_budget: float | None = param(None, "Seconds after which no more trials start.", kind=float, low=0.001)
+    samples: int | None = param(
+        None, "Outputs for each case in a trial. Default: 2 where diversity counts, else 1.", kind=int, low=1
+    )
+    min_diversity: float = param(0.3, "The floor on diversity between samples; 0 lifts it.", low=0, high=1)
+    held_out: float = param(1 / 3, "The share of the cases that only the final check sees.", low=0, high=0.9)
+    check_seeds: int | None = param(
+        None, "Fresh seeds for each case in the final check. Default: 4 to 16.", kind=int, low=2
+    )
+    together: int = param(8, "Trials that are tried at once, and share what they have in common.", low=1, high=1024)
+    language: str | None = param(None, "The cases' language, such as en or ru. Default: detected.", kind=str)
+    scorer: str | None = param(
+        None, "BERTScore's encoder: a hub name or a folder. Default: by language.", kind=str, parse=str
+    )
+    scorer_layer: int | None = param(
+        None, "The encoder's layer to use. Default: its best, where known.", kind=int, low=1
+    )
+    idf: bool = param(False, "Weigh BERTScore's tokens by how few references have them.")
+    judge: str | None = param(None, "The model that rates fluency. Default: the one being tuned.", kind=str, parse=str)
+    storage: str | None = param(None, "A PostgreSQL URL to keep the study at. Default: SQLite in the folder.", kind=str)
+    ray: str | None = param(None, "A Ray cluster's address, to spread the trials over.", kind=str)
+    endpoint: str | None = param(
+        None, "The URL of an OpenAI-compatible server to tune, in place of a local model.", kind=str
+    )
+    timeout: float = param(120.0, "Seconds that the endpoint gets for one reply.", low=0.001)
+
+    def units(self, cases: int, seed: int, *, diversity_counts: bool) -> tuple[list[Unit], list[Unit], int]:
+        """The search's units, the final check's, and how many cases are held out."""
+        diversity_counts = diversity_counts or self.min_diversity > 0
+        samples = self.samples or 1 + diversity_counts
+        if diversity_counts and samples < 2:
+            raise OptionError("Diversity needs samples of 2 or more. Raise it, or pass --min-diversity 0.")
+        order = random.Random(seed).sample(range(cases), cases)
+        held = min(cases - 1, math.ceil(cases * self.held_out))
+        checked = order[:held] or order
+        fresh = self.check_seeds or max(4, min(_MOST_SEEDS, math.ceil(_CHECKED_OUTPUTS / len(checked))))
+        return (
+            [(case, mix(seed, case, sample) >> 33) for sample in range(samples) for case in order[held:]],
+            [(case, mix(seed, case, sample, 1) >> 33) for case in checked for sample in range(fresh)],
+            held,
+        )
+
+
+def _plain(value: Any) -> Any:
+    """Without addresses in memory, so that it is the same in the next run. A function counts with its source."""
+    if isinstance(value, Mapping):
+        return sorted((key, _plain(item)) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "stages") or hasattr(value, "function"):
+        return _plain(getattr(value, "stages", None) or getattr(value, "function", ()))
+    if callable(value):
+        with suppress(OSError, TypeError):
+            return inspect.getsource(value)
+        return name_of(value)
+    return value
+
+
+def _model_identity(recipe: Recipe) -> Any:
+    if recipe.endpoint:
+        return recipe.endpoint, recipe.model
+    if isinstance(recipe.model, Model):
+        return recipe.model.name, recipe.model.context
+    place, tag = names.parse(recipe.model)
+    paths = [] if isinstance(place, str) else sorted(place.glob("*.*")) if place.is_dir() else [place]
+    settings = {name: value for name, value in recipe.settings.items() if name not in _WITHOUT_EFFECT}
+    return str(place), tag, [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths], settings
+
+
+def experiment(recipe: Recipe, **more: Any) -> dict[str, str]:
+    """A digest of each thing that scores depend on, by the name that a message gives it."""
+    scoring = recipe.scoring
+    parts = {
+        "cases": [(case.prompt, case.messages, case.references) for case in recipe.cases],
+        "model": _model_identity(recipe),
+        "metrics": [
+            scoring.metrics,
+            scoring.language,
+            scoring.scorer,
+            scoring.scorer_layer,
+            scoring.idf,
+            scoring.judge,
+        ],
+        "options": recipe.options,
+        **more,
+    }
+    digests = {what: hashlib.sha256(ascii(_plain(value)).encode()).hexdigest()[:16] for what, value in parts.items()}
+    return digests | {"objectives": str(len(scoring.metrics))}

@@ -1,0 +1,98 @@
+"""A whole run: check the input, search, check the finalists, write the files."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from unspool import options as request_options
+from unspool.backends.settings import Settings
+from unspool.errors import OptionError
+from unspool.files import StrPath
+from unspool.model import Model
+from unspool.params import params_of
+from unspool.sampling import Sampler
+from unspool.sampling.stage import stage_options
+from unspool.tuning import study, verdict
+from unspool.tuning.cases import Case, read_cases
+from unspool.tuning.metrics import Metric, checked_scoring
+from unspool.tuning.plan import Plan, experiment
+from unspool.tuning.report import write_report
+from unspool.tuning.result import Result
+from unspool.tuning.rig import Recipe
+from unspool.tuning.search import Goal, Search
+from unspool.tuning.space import Ranges, search_space
+from unspool.tuning.workers import Cluster, Here
+
+_USUAL_LENGTH = 128  # tokens, unless max_tokens is given
+
+
+def tune(
+    cases: StrPath | Iterable[Mapping[str, Any] | Case],
+    out: StrPath,
+    *,
+    model: Model | StrPath | None = None,
+    metric: Metric | Sequence[Metric] = "default",
+    ranges: Ranges | None = None,
+    only: Collection[str] | None = None,
+    progress: bool = True,
+    **given: Any,
+) -> Result:
+    """Search sampling settings for `cases`, and write best.toml, trials.csv and report.html in `out`.
+
+    `given` holds the run's own options (see `Plan`), any of `load`, and any of `generate`; a stage's keyword
+    among them is fixed. `ranges` adds settings or changes their ranges, and `only` replaces the usual list.
+    The same call goes on with a study that was interrupted.
+    """
+    given = request_options.canonical(given)
+    plan = Plan(**{name: given.pop(name) for name in params_of(Plan) if name in given})
+    settings = {name: given.pop(name) for name in params_of(Settings) if name in given}
+    Settings(**settings)
+    options = {"max_tokens": _USUAL_LENGTH, **request_options.checked(given)}
+    seed = max(0, options.pop("seed", 0))
+    if options.get("beams", 1) > 1 or options.get("n", 1) > 1:
+        raise OptionError("The tuner draws its own samples. Leave out beams and n, and use samples.")
+    if isinstance(model, Model) and (plan.ray or plan.endpoint or settings):
+        raise OptionError(
+            "A model that is already loaded keeps its settings, and runs only here. Pass its name instead."
+        )
+    read = read_cases(cases)
+    metrics = [metric] if isinstance(metric, str) or callable(metric) else list(metric) or ["default"]
+    scoring = checked_scoring(
+        metrics, read, plan.language, scorer=plan.scorer, scorer_layer=plan.scorer_layer, idf=plan.idf, judge=plan.judge
+    )
+    fixed = {name: value for name, value in options.items() if name in stage_options()}
+    search_space(ranges or {}, only, fixed, 2048)  # its mistakes too are reported before any model loads
+    units, fresh, held_out = plan.units(len(read), seed, diversity_counts="diversity" in scoring.names)
+    recipe = Recipe(
+        read, scoring, model, settings, options, plan.endpoint, os.environ.get("UNSPOOL_API_KEY"), plan.timeout
+    )
+    goal, folder = Goal(scoring.names, plan.min_diversity), Path(out).expanduser().absolute()
+
+    def sampler_for(params: Mapping[str, Any]) -> Sampler:
+        """What is neither searched nor given is off."""
+        return request_options.resolve({}, {"preset": Sampler()}, options, params).sampler
+
+    with study.opened(folder, plan.storage, len(metrics)) as stored:
+        study.require_same(
+            stored, experiment(recipe, ranges=[ranges or {}, sorted(only or ())], samples=[units, goal.floor]), folder
+        )
+        with closing(Cluster(recipe, plan.ray) if plan.ray else Here(recipe)) as workers:
+            context, default = workers.call("facts")
+            search = Search(stored, workers, search_space(ranges or {}, only, fixed, context), goal, units, sampler_for)
+            search.run(
+                plan.search,
+                trials=plan.trials,
+                seconds=plan.time_budget,
+                batch=plan.together,
+                seed=seed,
+                progress=progress,
+            )
+            trials = study.trials_of(stored)
+            result = Result(
+                folder, read, held_out, goal, search.space, trials, verdict.decide(search, trials, fresh, default)
+            )
+        result.write_plain_files()
+        write_report(result)
+    return result
