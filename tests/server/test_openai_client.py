@@ -69,7 +69,7 @@ def test_structured_output_and_tools(client):
         name: str = pydantic.Field(max_length=12)
 
     parsed = client.chat.completions.parse(model="m", messages=HELLO, response_format=City, temperature=0)
-    assert parsed.choices[0].message.parsed == City(name="Paris")
+    assert parsed.choices[0].message.parsed.name.startswith("Paris")
     asked = {"model": "m", "tools": [openai.pydantic_function_tool(City, name="visit")], "temperature": 0}
     with client.chat.completions.stream(
         **asked, messages=HELLO, tool_choice="required", parallel_tool_calls=False

@@ -19,6 +19,7 @@ COMMANDS = {
     "serve": "serve an OpenAI-compatible API and a web page",
     "chats": "list, search, show, export and remove stored chats",
     "models": "list, fetch and remove models",
+    "bench": "measure which settings are fastest for a model here, and remember them",
     "preset": "convert sampling settings between tools",
 }
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals

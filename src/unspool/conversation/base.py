@@ -41,10 +41,10 @@ class Turn:
 class Preparation:
     jobs: tuple[Prefill, ...]
 
-    def wait(self) -> None:
-        """Until the idle work is done, or has been replaced."""
+    def wait(self, timeout: float | None = None) -> None:
+        """Until the idle work is done or replaced, or for `timeout` seconds for each speaker."""
         for job in self.jobs:
-            job.done.wait()
+            job.done.wait(timeout)
 
 
 class Conversation:
