@@ -35,8 +35,8 @@ def beside_generate(setup):
 
             rates = alternately(
                 setup.size(3, 1),
-                ours=lambda n: streams * count / together(model, prompts(n), count),  # noqa: B023
-                theirs=lambda n: streams * count / generate(prompts(n), do_sample=True, top_k=40),  # noqa: B023
+                ours=lambda n: streams * count / together(model, prompts(n), count),
+                theirs=lambda n: streams * count / generate(prompts(n), do_sample=True, top_k=40),
             )
             yield faster(
                 f"the transformers backend, {streams} at once", rates["ours"], "`generate`", rates["theirs"], 1

@@ -41,8 +41,8 @@ def chains(setup):
         for logits in rows * 10:
             data["id"], data["logit"] = np.arange(len(data)), logits  # not timed, although llama.cpp has to do it
             array = lib.llama_token_data_array(data.ctypes.data_as(lib.llama_token_data_p), len(data), -1, False)
-            times[1].append(seconds(lambda: lib.llama_sampler_apply(theirs, ctypes.byref(array))))  # noqa: B023
-            times[0].append(seconds(lambda: ours.pick(logits)))  # noqa: B023
+            times[1].append(seconds(lambda: lib.llama_sampler_apply(theirs, ctypes.byref(array))))
+            times[0].append(seconds(lambda: ours.pick(logits)))
             left = ours.pick(logits).trace[-1][1]
             assert abs(len(left) - array.size) <= array.size // 100, "the two keep different tokens"
         yield sooner(f"{workload}, 152k logits", median(times[0]), "llama.cpp's", median(times[1]), target)

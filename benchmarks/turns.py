@@ -88,7 +88,7 @@ def full_window(setup):
                     continue
                 if name in ("typed", "recall") and round:
                     _type(side, text, setup)
-                times[name].append(first_piece(lambda: side.send(text, max_tokens=answered)))  # noqa: B023
+                times[name].append(first_piece(lambda: side.send(text, max_tokens=answered)))
     # Means, so that the turns in which the window moves count too.
     first, whole = (
         {name: mean(pair[which] for pair in pairs[1:]) for name, pairs in times.items()} for which in (0, 1)

@@ -92,10 +92,12 @@ class Cache:
         source, length = match
         if source is not None and source.id is not None:
             spare = self._free_ids or any(self._evictable(slot) and slot is not source for slot in self.slots)
-            if self._may_take(source, length, owner) or not spare:
+            if self._may_take(source, length, owner) or not (spare or self._worth_parking(source)):
                 source.owner, source.busy = owner, True
                 self.truncate(source, length)
                 return source
+            if not spare:
+                self._evict(source)
         taken = source is not None and self._may_take(source, length, owner)
         state = source.state if source else b""
         if source is not None and taken:
@@ -207,9 +209,12 @@ class Cache:
     def _evictable(slot: Slot) -> bool:
         return not slot.busy and slot.id is not None
 
+    def _worth_parking(self, slot: Slot) -> bool:
+        return bool(self._parking_bytes) and (slot.wanted_again or len(slot.tokens) >= _WORTH_PARKING)
+
     def _evict(self, slot: Slot) -> None:
         assert slot.id is not None
-        if not self._parking_bytes or not (slot.wanted_again or len(slot.tokens) >= _WORTH_PARKING):
+        if not self._worth_parking(slot):
             self.discard(slot)
             return
         slot.state = self.backend.save(slot.id)
