@@ -1,0 +1,85 @@
+"""Programs keep working, stored data keeps opening, and the manual tells the truth."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+import unspool
+from tests import reference
+from tests.support.fake import fake_model
+from unspool import sampling
+from unspool.tuning import tune
+
+SAMPLES = reference.ROOT / "tests/samples"
+PAGES = [
+    reference.ROOT / "README.md",
+    reference.ROOT / "CONTRIBUTING.md",
+    *sorted((reference.ROOT / "docs").glob("*.md")),
+]
+STUDY = {"cases": [{"prompt": "a"}], "metric": "non-repetition", "only": ["top_k"], "max_tokens": 4, "progress": False}
+
+
+def test_every_public_name_is_still_there():
+    assert set(reference.PUBLIC.read_text().splitlines()) - reference.public_names() == set()
+
+
+def test_the_option_reference_is_current():
+    assert reference.OPTIONS.read_text() == reference.options_page(), "run: python -m tests.reference"
+
+
+def test_version_1_of_a_saved_chat_and_a_preset_opens():
+    chat = fake_model().load_chat(SAMPLES / "chat-1.json")
+    assert chat.messages == json.loads((SAMPLES / "chat-1.json").read_text())["messages"] and chat.options["top_k"] == 3
+    expected = sampling.Sampler(sampling.LogitBias({5: False}), sampling.DRY(0.8), sampling.Temperature(0.7))
+    assert sampling.Sampler.load(SAMPLES / "preset-1.toml") == expected
+
+
+def test_version_1_of_a_store_opens(tmp_path, home):
+    with unspool.Store(shutil.copy(SAMPLES / "store-1.sqlite3", tmp_path)) as store:
+        chat, room = (fake_model(context=256).resume(store, id) for id in (1, 2))
+        assert [message["content"] for message in chat.messages[:2]] == ["Rules", "Привет"] and room.names == [
+            "Ada",
+            "Bo",
+        ]
+        assert store.search("привет")[0][:2] == (1, 1) and room.next(max_tokens=1).tokens
+
+
+def test_version_1_of_a_study_resumes(tmp_path):
+    shutil.copy(SAMPLES / "study-1.sqlite3", tmp_path / "study.sqlite3")
+    assert len(tune(out=tmp_path, model=fake_model(), trials=1, **STUDY).trials) == 3
+    assert len(tune(out=tmp_path, model=fake_model(), trials=4, **STUDY).trials) == 4
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_examples_run(page, fetched, tmp_path):
+    fetched()
+    (tmp_path / "example.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
+    subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    assert [
+        link
+        for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text())
+        if not (page.parent / link).exists()
+    ] == []
+
+
+def test_the_benchmarks_run(fetched):
+    fetched()
+    groups = ["streams.one_stream", "turns", "drafts", "window", "sampling", "conversations", "scale"]
+    table = subprocess.run(
+        [sys.executable, "-m", "benchmarks", "--quick", *groups],
+        cwd=reference.ROOT,
+        check=True,
+        capture_output=True,
+        text=True,
+    )
+    assert len(table.stdout.splitlines()) > 20
