@@ -95,7 +95,7 @@ def recall(setup):
             for name, chat in zip(right, (chats[True].fork(), chats[False].fork(), in_view), strict=True):
                 reply = chat.send(question)
                 right[name] += answer.lower() in reply.text.lower()
-                found += 2 * number in reply.recalled
+                found += 1 + 2 * number in reply.recalled  # after the system prompt
     count = len(facts)
     yield row(
         f"{count} facts outside the window: the right turn recalled",

@@ -42,6 +42,7 @@ def chains(setup):
             data["id"], data["logit"] = np.arange(len(data)), logits  # not timed, although llama.cpp has to do it
             array = lib.llama_token_data_array(data.ctypes.data_as(lib.llama_token_data_p), len(data), -1, False)
             times[1].append(seconds(lambda: lib.llama_sampler_apply(theirs, ctypes.byref(array))))
+            logits = logits.copy()  # just written, as theirs is and as a model leaves it
             times[0].append(seconds(lambda: ours.pick(logits)))
             left = ours.pick(logits).trace[-1][1]
             assert abs(len(left) - array.size) <= array.size // 100, "the two keep different tokens"

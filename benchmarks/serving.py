@@ -28,7 +28,7 @@ def over_http(setup):
     count, asked = setup.size((64, 40), (2, 8))
     with ExitStack() as stack:
         model, ours = (
-            stack.enter_context(setup.load(flash_attention=True)),
+            stack.enter_context(setup.load()),
             stack.enter_context(peers.unspool_server(setup)),
         )
         urls = {_PYTHON: stack.enter_context(peers.python_server(setup)), **{url: url for url in setup.peers}}

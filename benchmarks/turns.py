@@ -62,8 +62,11 @@ def full_window(setup):
     asked, answered, rounds = setup.size((40, 120, 4), (8, 4, 1))
     with ExitStack() as stack:
         model = stack.enter_context(setup.load(ignore_eos=True))
+        terminal = stack.enter_context(setup.load(ignore_eos=True, workload="chat"))
         chats = {
-            name: model.chat(messages=full_history(model, setup), recall=name == "recall")
+            name: (model if name == "ours" else terminal).chat(
+                messages=full_history(model, setup), recall=name == "recall"
+            )
             for name in ("ours", "typed", "recall")
         }
         sides = {
@@ -100,6 +103,9 @@ def full_window(setup):
         label = "llama-server, `--cache-reuse 64`" if name == "llama-server" else name
         yield sooner(
             "a whole turn at a full window", whole["ours"], label, whole[name], 1.3 if name == "llama-server" else 1
+        )
+        yield sooner(
+            "the same in the terminal, typed", whole["typed"], label, whole[name], 1.3 if name == "llama-server" else 1
         )
     for chat, workload in (
         ("typed", "first token after Enter, recall off"),

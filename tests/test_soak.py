@@ -58,7 +58,7 @@ def test_a_mixed_workload(tiny_gguf, size, flash_attention):
             "samples": lambda chat: model.generate(text(), n=3, banned="e ", exact=True, **options),
             "alone": lambda chat: chat.send("a", reproducible=True, **options),
             "failing": lambda chat: chat.send(
-                "a", transform=lambda ids, probs, token: token // (len(ids) % 9), **options
+                "a", transform=lambda ids, probs, token: token * (1 / (len(ids) % 9) > 0), **options
             ),
         }
         while time.monotonic() < deadline and not faults:

@@ -86,9 +86,10 @@ def test_a_reply_ends_where_another_line_would_start(rest):
     assert fake_model(saying("Yes." + rest), context=256).room(CAST).next("Ada").text == "Yes."
 
 
-def test_a_reply_cannot_open_with_a_label():
-    model = fake_model(saying("Bo: hello"), context=256)
-    assert not model.room(CAST).next("Ada", max_tokens=6).text.startswith("Bo:")
+@pytest.mark.parametrize("said", ["Bo: hello", "\t\n Ada: hello"])
+def test_a_reply_cannot_open_with_a_label(said):
+    reply = fake_model(saying(said), context=256).room(CAST, seed=0).next("Ada", max_tokens=12)
+    assert reply.text and not reply.text.startswith(("Bo:", "Ada:"))
 
 
 def test_sampling_goes_call_then_character_then_room():

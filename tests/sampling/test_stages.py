@@ -149,7 +149,10 @@ def test_a_draw_does_not_depend_on_which_losers_were_cut():
     candidates = Candidates(np.random.default_rng(5).normal(size=500).astype(np.float32))
     for seed in range(50):
         winner = draw(candidates, seed, 0)
-        assert draw(candidates.keep((candidates.ids % 3 == 0) | (candidates.ids == winner)), seed, 0) == winner
+        assert all(
+            draw(candidates.keep((candidates.ids % step == 0) | (candidates.ids == winner)), seed, 0) == winner
+            for step in (3, 50)
+        )
 
 
 @pytest.mark.parametrize("kind", [s.RepetitionPenalty, s.FrequencyPenalty, s.PresencePenalty])

@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 
 import pytest
 
@@ -47,13 +48,15 @@ def test_a_study_in_postgresql_resumes(postgres, tmp_path):
 def test_ray_spreads_trials_and_survives_losing_a_worker(tiny_gguf, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
+    monkeypatch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())  # or Ray leaves one in the user's home
     from ray.cluster_utils import Cluster
 
     def length(text, case):
         (tmp_path / f"worker-{os.getpid()}").touch()
-        if len(list(tmp_path.glob("worker-*"))) == 2 and not (tmp_path / "lost").exists():
+        if len(list(tmp_path.glob("worker-*"))) >= 2 and not (tmp_path / "lost").exists():
             (tmp_path / "lost").touch()
             os._exit(1)
+        time.sleep(0.02)  # long enough for the second worker to start
         return len(text)
 
     small = {"node_ip_address": "127.0.0.1", "object_store_memory": 2**27}

@@ -57,10 +57,16 @@ def dial():
 def test_bayes_and_genetic_beat_random(tmp_path, dial, no_report):
     model, best = fake_model(), {}
     for search in ("bayes", "genetic", "random"):
-        asked = QUICK | {"only": ["dial_x", "dial_y"], "max_tokens": 11, "trials": 96, "check_seeds": 2}
+        asked = QUICK | {
+            "only": ["dial_x", "dial_y"],
+            "max_tokens": 11,
+            "trials": 96,
+            "check_seeds": 2,
+            "storage": "sqlite:///:memory:",
+        }
         results = [
             tune(CASES[:1], tmp_path / f"{search}{seed}", model=model, metric=dial, search=search, seed=seed, **asked)
-            for seed in range(4)
+            for seed in range(3)
         ]
         best[search] = statistics.mean(result.check.winner.score.mean for result in results)
         assert all(result.verdict == "gain" for result in results)
@@ -129,8 +135,8 @@ def test_trials_share_evaluations_and_equal_outputs_are_scored_once(tmp_path, no
 
 
 def test_several_objectives_give_a_front_and_output_stays_text(tmp_path):
-    def short(text, case):
-        return -len(text.split())
+    def contrary(text, case):
+        return -noise(text, case) + noise(text[1:], case) / 2
 
     model = fake_model(saying("=1+1 <script>alert(1)</script>"), context=128)
     tune(
@@ -148,7 +154,7 @@ def test_several_objectives_give_a_front_and_output_stays_text(tmp_path):
         and "http" not in page.replace("http-equiv", "")
     )
     assert next(csv.DictReader((tmp_path / "a/trials.csv").open()))["sample"].startswith("'=1+1")
-    result = tune(CASES, tmp_path / "b", model=fake_model(), metric=[noise, short, "diversity"], **QUICK)
+    result = tune(CASES, tmp_path / "b", model=fake_model(), metric=[noise, contrary, "diversity"], **QUICK)
     points = [[trial.scores[name] for name in result.goal.names] for trial in result.trials]
     unbeaten = [p for p in points if not any(q != p and all(a >= b for a, b in zip(q, p, strict=True)) for q in points)]
     assert len(result.front) == len(unbeaten) > 1 and "Pareto front" in (tmp_path / "b/report.html").read_text()

@@ -46,8 +46,12 @@ class Settings(Checked):
     micro_batch: int | None = param(
         None, "Tokens that llama.cpp computes at once within a batch. Default: 512.", kind=int, low=1, high=65536
     )
-    flash_attention: bool | None = param(
-        None, "llama.cpp's fused attention. Default: on with a GPU or a quantised cache, otherwise off.", kind=bool
+    flash_attention: bool | None = param(None, "llama.cpp's fused attention. Default: on, but see workload.", kind=bool)
+    workload: str = param(
+        "mixed",
+        "With chat, as in the terminal, a CPU runs without flash attention: that is faster for one stream deep in its "
+        "window, and slower for long prompts and many streams.",
+        choices=("mixed", "chat"),
     )
     cache_type: str = param(
         "f16", "The cache's number format: q8_0 halves its memory, q4_0 quarters it.", choices=("f16", "q8_0", "q4_0")

@@ -80,7 +80,8 @@ def run(arguments: argparse.Namespace) -> None:
             if cost(best) > cost({**best, name: value}) * _CLEARLY:
                 best[name] = value
     if "max_sequences" not in given:
-        with load(path, **{**given, **best, "context": context}) as model:
+        many = {"flash_attention": given.get("flash_attention", True), "context": context}
+        with load(path, **{**given, **best, **many}) as model:
             totals = {n: _rate(model, [_tokens(model, 2, n * 50 + at) for at in range(n)], _TIMED) for n in (8, 16, 32)}
         terminal.show("\n".join(f"{count} streams: {rate:.0f} tokens/s in all" for count, rate in totals.items()))
         best["max_sequences"] = max(count for count, rate in totals.items() if rate * _CLEARLY >= max(totals.values()))

@@ -77,8 +77,6 @@ def run(arguments: argparse.Namespace) -> None:
             "or waive it with --no-api-key."
         )
     defaults = flags.request(arguments)
-    if arguments.flash_attention is None:  # unfused attention spans all clients' cells
-        arguments.flash_attention = True
     named = _presets([*arguments.presets, *(arguments.preset or ())])
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, arguments.port))

@@ -170,9 +170,8 @@ class Room(Conversation):
         """A reply cannot open with a label, and ends where one follows."""
         labels = [form for name in self._labels for form in (f"{name}:", f"**{name}:", f"**{name}**:")]
         stop = [gap + label for label in labels for gap in ("\n\n", "\n", " ")]
-        not_first = [gap + label for label in labels for gap in ("", " ", "\n", "\n\n")]
         return replace(
-            prompt, stop=(*prompt.stop, *stop, f"\n{NEUTRAL}"), not_first=() if turn.continuing else tuple(not_first)
+            prompt, stop=(*prompt.stop, *stop, f"\n{NEUTRAL}"), not_first=() if turn.continuing else tuple(labels)
         )
 
     def _answer(self, turn: Turn, choice: Choice) -> Message:

@@ -21,7 +21,13 @@ class Costs:
     def __init__(self, *, on_gpu: bool) -> None:
         self.single = 0.0
         """Seconds."""
-        self._ratios = [1 + (width - 1) * (0.05 if on_gpu else 0.35) for width in range(LONGEST + _BUSY + 1)]
+        # To start from: on a CPU, a second token costs most of a first, and each further pair about 0.6.
+        widths = range(2, LONGEST + _BUSY + 1)
+        self._ratios = [
+            0.0,
+            1.0,
+            *(1 + 0.05 * width if on_gpu else 1.15 + 0.3 * (width + width % 2) for width in widths),
+        ]
         self._since_single = 0
 
     def __getitem__(self, width: int) -> float:

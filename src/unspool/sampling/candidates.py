@@ -10,6 +10,7 @@ Ids = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 _COLUMNS = 1024
+_WIDE = 8 * _COLUMNS
 
 
 class Candidates:
@@ -18,7 +19,7 @@ class Candidates:
     A logit of minus infinity masks its token.
     """
 
-    __slots__ = ("_best", "_ids", "_weights", "logits")
+    __slots__ = ("_best", "_ids", "_maxima", "_weights", "logits")
 
     def __init__(self, logits: Floats, ids: Ids | None = None) -> None:
         """Without `ids`, `logits` covers the whole vocabulary."""
@@ -26,6 +27,7 @@ class Candidates:
         self._ids = ids
         self._best: float | None = None
         self._weights: Floats | None = None
+        self._maxima: Floats | None = None
 
     def __len__(self) -> int:
         return len(self.logits)
@@ -38,14 +40,22 @@ class Candidates:
     def best(self) -> float:
         """The highest logit."""
         if self._best is None:
-            self._best = float(self.logits[self.logits.argmax()]) if len(self.logits) else -np.inf
+            logits = self._column_maxima() if len(self.logits) >= _WIDE else self.logits
+            self._best = logits.item(logits.argmax()) if len(logits) else -np.inf
         return self._best
+
+    def _column_maxima(self) -> Floats:
+        """Of the logits laid out in rows, with what is left over. One vector pass serves `best` and `top`."""
+        if self._maxima is None:
+            whole = len(self.logits) // _COLUMNS * _COLUMNS
+            self._maxima = np.concatenate([self.logits[:whole].reshape(-1, _COLUMNS).max(axis=0), self.logits[whole:]])
+        return self._maxima
 
     @property
     def weights(self) -> Floats:
         """Probabilities, scaled so that the likeliest token has 1."""
         if self._weights is None:
-            shifted = self.logits - np.float32(self.best)
+            shifted = self.logits - self.best
             self._weights = np.exp(shifted, out=shifted)
         return self._weights
 
@@ -99,21 +109,24 @@ class Candidates:
             return self
         if k == 1:
             return self.keep(np.array([logits.argmax()]))
-        if len(logits) >= 8 * _COLUMNS and k <= _COLUMNS // 2:
-            # The k-th highest of the columns' maxima is a floor under the top k, found in one vector pass.
-            maxima = logits[: len(logits) // _COLUMNS * _COLUMNS].reshape(-1, _COLUMNS).max(axis=0)
+        narrowed = self
+        if len(logits) >= _WIDE and k <= _COLUMNS // 2:  # the k-th highest maximum is a floor under the top k
+            maxima = self._column_maxima().copy()
             maxima.partition(-k)
-            return self.keep(logits >= maxima[-k])._top_by_partition(k)
-        return self._top_by_partition(k)
+            narrowed = self.keep(logits >= maxima[-k])
+        top = narrowed._top_by_partition(k)
+        top._best = self._best
+        return top
 
     def _top_by_partition(self, k: int) -> "Candidates":
         if k >= len(self.logits):
             return self
-        floor = np.partition(self.logits, -k)[-k]
-        chosen = self.logits >= floor
-        surplus = np.count_nonzero(chosen) - k
-        if surplus:
-            chosen[(self.logits == floor).nonzero()[0][-surplus:]] = False
+        parted = self.logits.copy()
+        parted.partition(-k)
+        floor = parted[-k]
+        chosen = (self.logits >= floor).nonzero()[0]
+        if len(chosen) > k:
+            chosen = np.delete(chosen, (self.logits[chosen] == floor).nonzero()[0][k - len(chosen) :])
         return self.keep(chosen)
 
     def ranked(self, k: int) -> list[tuple[int, float]]:

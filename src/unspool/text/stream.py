@@ -3,11 +3,11 @@
 import codecs
 import copy
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from unspool.backends.tokenizer import any_of
 
-_START = "\ud800"  # stands before the first character; decoded text never holds it
+_START = "\ud800"  # stands before the first character that is not whitespace; decoded text never holds it
 
 
 class Phrases:
@@ -52,6 +52,7 @@ class TextStream:
         self._unsettled: list[tuple[bytes, str]] = []  # for each token: the unfinished bytes before it, and its text
         self._unfinished = b""
         self._held = ""
+        self._begun = False
 
     def fork(self) -> "TextStream":
         twin = copy.copy(self)
@@ -66,17 +67,13 @@ class TextStream:
         self._unsettled.append((before, text))
         waiting_from = len(self._unsettled)
         if self._banned:
-            lead = "" if self.pieces or self._held else _START
-            folded = lead + "".join(text.casefold() for _, text in self._unsettled)
-            if (found := self._banned.find(folded)) is not None:
-                index = self._token_at(found - len(lead))
-                self._unfinished = self._unsettled[index][0]
-                del self._unsettled[index:]
-                return self.settled + index
+            if (found := self._look(self._banned.find, len(self._unsettled))) is not None:
+                self._unfinished = self._unsettled[found][0]
+                del self._unsettled[found:]
+                return self.settled + found
             # A rollback would revive a phrase that the tokens before it had begun, so those wait too.
-            while (earlier := self._token_at(self._banned.opening(folded) - len(lead))) < waiting_from:
+            while (earlier := self._look(self._banned.opening, waiting_from)) is not None and earlier < waiting_from:
                 waiting_from = earlier
-                folded = lead + "".join(text.casefold() for _, text in self._unsettled[:earlier])
         self._settle(waiting_from)
         return None
 
@@ -86,8 +83,14 @@ class TextStream:
         self._release(self._held)
         self._held = ""
 
-    def _token_at(self, offset: int) -> int:
-        """The unsettled token that finishes the character at `offset` of the folded text."""
+    def _look(self, search: Callable[[str], int | None], count: int) -> int | None:
+        """Search the first `count` unsettled tokens, and give the one that finishes the character found."""
+        folded = "".join(text.casefold() for _, text in self._unsettled[:count])
+        first = len(folded) if self._begun else len(folded) - len(folded.lstrip())
+        offset = search(folded[:first] + _START + folded[first:] if first < len(folded) else folded)
+        if offset is None:
+            return None
+        offset -= offset > first
         for index, (_, text) in enumerate(self._unsettled):
             offset -= len(text.casefold())
             if offset < 0:
@@ -98,6 +101,7 @@ class TextStream:
         text = self._held + "".join(text for _, text in self._unsettled[:count])
         del self._unsettled[:count]
         self.settled += count
+        self._begun = self._begun or bool(text.strip())
         if self.stopped:
             return
         end = self._stop.find(text) if self._stop else None

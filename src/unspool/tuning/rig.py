@@ -78,13 +78,7 @@ class Rig:
                 recipe.endpoint, str(recipe.model or "default"), recipe.cases, recipe.options, **where
             )
         else:
-            # With many sequences at once, fused attention is faster.
-            fused = {"flash_attention": True} if recipe.settings.get("backend", "llama.cpp") == "llama.cpp" else {}
-            model = (
-                recipe.model
-                if isinstance(recipe.model, Model)
-                else self._load(recipe.model, {**fused, **recipe.settings})
-            )
+            model = recipe.model if isinstance(recipe.model, Model) else self._load(recipe.model, recipe.settings)
             self._judge = None if scoring.judge else model
             self.writer = Local(model, recipe.cases, recipe.options, odds=scoring.needs_odds and not scoring.judge)
         self._scorer = Scorer(scoring, recipe.cases, self._judge_model)

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 CACHE_TYPES = {"f16": (1, 1.0), "q8_0": (8, 34 / 64), "q4_0": (2, 18 / 64)}
 """For each format, ggml's number and its size beside 16 bits."""
 
+_TILE = 64  # tokens
+_UNTILED, _TILED = 7.5, 2.0  # what a multiplication in attention costs, beside one with a weight; measured on AVX2
 _ABORTED = 2
 _SHORTEST_INTERRUPTIBLE = 2  # tokens
 
@@ -40,11 +42,11 @@ class LlamaBackend(Backend):
         self._sliding_window = lib.llama_model_n_swa(model)
         self._stop = ctypes.create_string_buffer(2)
         self._interruptible = False
-        self._spare = info.max_sequences  # one sequence and one cell more than the engine uses: see `save`
+        self._spare = info.max_sequences  # a sequence that the engine does not know, with a tile of cells
         self._unrotated: set[int] = set()
         self._context = native.new_context(
             model,
-            n_ctx=max(info.cache_tokens + 1, 256),
+            n_ctx=max(info.cache_tokens + _TILE, 256),
             n_batch=max(info.batch_size, self._spare + 1),  # llama.cpp aborts with fewer outputs than sequences
             n_ubatch=max(min(info.batch_size, settings.micro_batch or 512), self._spare + 1),
             n_seq_max=self._spare + 1,
@@ -60,6 +62,10 @@ class LlamaBackend(Backend):
             abort_callback=ctypes.cast(_strlen, lib.ggml_abort_callback),
             abort_callback_data=ctypes.addressof(self._stop),
         )
+        tiles = settings.flash_attention is not False and not info.gpu_layers and not self._stateful
+        tiles = tiles and settings.cache_type == "f16" and lib.llama_n_ubatch(self._context) >= _TILE
+        per_cell = 2 * lib.llama_model_n_layer(model) * lib.llama_model_n_embd(model)
+        self._attention_share = per_cell / lib.llama_model_n_params(model) if tiles else 0.0
         self._memory = lib.llama_get_memory(self._context)
         self._batch = lib.llama_batch_ext_init(self._context)
         self.info = replace(info, can_shift=info.can_shift and bool(lib.llama_memory_can_shift(self._memory)))
@@ -79,7 +85,18 @@ class LlamaBackend(Backend):
     def forward(self, chunks: Sequence[Chunk]) -> list[Logits]:
         if self.vision is not None:
             chunks = [self._past_images(chunk, self.vision) for chunk in chunks]
-        return self._forward_text(chunks)
+        if len(chunks) != 1 or not self._worth_padding(chunks[0]):
+            return self._forward_text(chunks)
+        try:
+            return self._forward_text([*chunks, Chunk(self._spare, [0] * (_TILE - len(chunks[0].tokens)), 0, 0)])[:1]
+        finally:
+            self.truncate(self._spare, 0)
+
+    def _worth_padding(self, chunk: Chunk) -> bool:
+        """On a CPU, fused attention has a far quicker kernel for whole tiles, so deep in a window 64 tokens beat 30."""
+        attention = self._attention_share * chunk.start
+        count = len(chunk.tokens)
+        return count < _TILE and count * (1 + _UNTILED * attention) > _TILE * (1 + _TILED * attention)
 
     def _past_images(self, chunk: Chunk, vision: "Vision") -> Chunk:
         """Evaluate a chunk as far as its last image row, and return the text that is left."""

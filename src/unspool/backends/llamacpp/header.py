@@ -16,6 +16,7 @@ from unspool.errors import ModelError
 MAGIC = b"GGUF"
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})\.gguf")
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+_ELEMENT_BYTES = {0: 4, 1: 2, 8: 34 / 32, 30: 2}  # F32, F16, Q8_0, BF16; llama.cpp checks a last tensor of another kind
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT_ARRAY = 1024
 
@@ -141,12 +142,4 @@ def _parse(reader: _Reader, path: Path) -> tuple[dict[str, Any], list[str], int]
         return metadata, names, reader.at
     offset, kind, elements = last
     start = reader.at + -reader.at % metadata.get("general.alignment", 32)
-    return metadata, names, start + offset + _tensor_bytes(kind, elements)
-
-
-def _tensor_bytes(kind: int, elements: int) -> int:
-    from gguf.constants import GGML_QUANT_SIZES
-
-    sizes: dict[Any, tuple[int, int]] = GGML_QUANT_SIZES
-    block, size = sizes.get(kind, (1, 0))  # llama.cpp checks the kinds that are newer than this table
-    return elements // block * size
+    return metadata, names, start + offset + int(elements * _ELEMENT_BYTES.get(kind, 0))

@@ -29,6 +29,8 @@ def applied(settings: Settings, header: Header) -> Settings:
     try:
         found = json.loads(path_for(header, settings).read_bytes())
         unset = [name for name in NAMES if getattr(settings, name) is None and found["version"] == _VERSION]
+        if settings.workload != "chat" and "flash_attention" in unset:  # it was judged by one stream's turn
+            unset.remove("flash_attention")
         return replace(settings, **{name: found[name] for name in unset})
     except (OSError, ValueError, KeyError, TypeError):
         return settings

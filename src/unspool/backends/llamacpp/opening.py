@@ -49,8 +49,8 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
         memory=_memory_for_cache(header, settings, sum(gpus)),
     )
     layers = _gpu_layers(header, settings, pool.cells * cell_bytes, sum(gpus))
-    if settings.flash_attention is None and not layers and settings.cache_type == "f16":
-        settings = replace(settings, flash_attention=False)  # on a CPU it slows decoding deep in a window
+    if settings.flash_attention is None and (settings.workload, settings.cache_type, layers) == ("chat", "f16", 0):
+        settings = replace(settings, flash_attention=False)
     placement: dict[str, int] = {"n_gpu_layers": layers}
     if gpus and settings.main_gpu is not None:  # llama.cpp heeds main_gpu only when it does not split
         placement |= {"main_gpu": settings.main_gpu, "split_mode": lib.LLAMA_SPLIT_MODE_NONE}

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 from contextlib import suppress
-from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from unspool import files
@@ -22,8 +22,10 @@ _EVERY_BYTE = "".join(map(chr, [*range(0x800), *range(0x800, 0xD800, 0x800), 0xE
 
 def fingerprint(*paths: Path | None) -> str:
     """A name that changes when one of the files, or the native library, does."""
+    bindings = find_spec("llama_cpp")
+    paths = (*paths, Path(bindings.origin) if bindings and bindings.origin else None)
     stats = [path and (path.stat().st_ino, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return hashlib.sha256(repr((stats, version("llama-cpp-python"))).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr(stats).encode()).hexdigest()[:32]
 
 
 def ensure_loadable(header: Header, lora: Path | None, projector: Path | None) -> None:

@@ -3,8 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
 from unspool.params import param
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.stage import Stage, Step
@@ -13,7 +11,7 @@ from unspool.sampling.stage import Stage, Step
 def _heat(candidates: Candidates, temperature: float) -> Candidates:
     if temperature < 1e-20:
         return candidates.top(1)
-    return candidates.with_logits((candidates.logits - np.float32(candidates.best)) / np.float32(temperature))
+    return candidates.with_logits((candidates.logits - candidates.best) / temperature)
 
 
 @dataclass(frozen=True)

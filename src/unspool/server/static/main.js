@@ -105,7 +105,7 @@ async function turn(action, messages) {
   cancelAnimationFrame(frame);
   running = null;
   draw();
-  byId("text").focus();
+  if (document.activeElement === document.body) byId("text").focus(); // the button that had the focus is gone
   await listChats();
   prepare();
 }
