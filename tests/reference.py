@@ -20,7 +20,7 @@ OPTIONS, PUBLIC = ROOT / "docs/options.md", ROOT / "tests/samples/public.txt"
 def _table(declared):
     lines = ["| option | default | |", "| --- | --- | --- |"]
     for name, one in declared.items():
-        default = options.DEFAULTS.get(name, one.default)
+        default = options.DEFAULTS.get(name, one.unset)
         others = ", ".join(f"`{alias}`" for alias, target in options.ALIASES.items() if target == name)
         notes = [
             one.help,

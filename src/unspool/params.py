@@ -32,6 +32,11 @@ class Param:
         return self.off is not _NEVER
 
     @property
+    def unset(self) -> Any:
+        """What holds when its keyword is not given."""
+        return self.off if self.is_switch else self.default
+
+    @property
     def range(self) -> str:
         if self.choices:
             return "one of " + ", ".join(self.choices)

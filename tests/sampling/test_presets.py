@@ -69,6 +69,7 @@ def test_import_does_what_the_other_tool_would(text, expected):
     [
         ("transformers", [s.LogitBias({4: 2}), s.Temperature(0.7), s.TopP(0.9), s.Eta(0.001)]),
         ("llama.cpp", [s.LogitBias({4: -2}), s.Temperature(0.7), s.XTC(0.4, 0.2), s.TopK(9), s.AdaptiveP(0.5)]),
+        ("sillytavern", [s.TopK(9)]),
         ("ollama", [s.TopK(9), s.MinP(0.1), s.Temperature(0.7)]),
         (
             "sillytavern",

@@ -72,7 +72,7 @@ def add_group(parser: argparse.ArgumentParser, title: str, options: Mapping[str,
             how = {"action": switch, "default": None}
         elif declared.choices:
             how["metavar"] = "|".join(declared.choices)
-        usual = DEFAULTS.get(name, declared.default)
+        usual = DEFAULTS.get(name, declared.unset)
         summary = declared.help + " May be repeated." * (declared.kind in (tuple, dict))
         summary += f" Default: {usual}." if declared.kind in (int, float, str) and usual is not None else ""
         group.add_argument("--" + name.replace("_", "-"), dest=name, help=summary.replace("%", "%%"), **how)

@@ -58,8 +58,8 @@ class TurnQueue:
         prompt, options, commit = begin()
         job = self._runtime.job(prompt, options, reply)
         reply.feed.before_done = partial(self._finish, commit)
-        self._runtime.engine.submit([job])
         commit.started()
+        self._runtime.engine.submit([job])
 
     def _finish(self, commit: Commit, outcome: Outcome | None) -> None:
         with self._lock:

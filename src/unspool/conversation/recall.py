@@ -14,12 +14,12 @@ from unspool.text.terms import terms
 
 _POSTINGS = 32  # the newest messages read for each term, which bounds the work however long the history is
 _TERMS = 48
-_MOST_TURNS = 3
+_MOST_TURNS = 5
 _NEAR_THE_BEST = 0.75
 _LEAST_SHARE = 0.15  # of the new message's weight that a turn must match
 _HEARSAY = 0.6  # a reply only repeats or guesses at what the user has said
 _SENTENCE = re.compile(r"[^.!?。！？\n]+(?:[.!?。！？]+(?=\S)[^.!?。！？\n]+)*[.!?。！？]*")
-_OPENING, _CLOSING = "From earlier in this conversation:\n", "\nNow:\n"
+_SPEAKERS = {"user": "I", "assistant": "you"}  # the quotations stand in the user's turn
 
 
 class Recalled(NamedTuple):
@@ -78,16 +78,15 @@ def recall(
     ranking = sorted(scores, key=lambda turn: (-scores[turn], -turn.start))
     floor = max(_NEAR_THE_BEST * max(scores.values(), default=0), _LEAST_SHARE * sum(weights.values()), 0.7)
     chosen = [turn for turn in ranking if scores[turn] >= floor and turn.start not in present][:_MOST_TURNS]
-    left = budget - len(tokenizer.encode(_OPENING + _CLOSING))
+    left = budget - 1
     lines: dict[int, str] = {}
-    for turn in chosen:
-        for at in turn:
-            line = _excerpt(history[at], weights, left if at == turn.start else left // 2, tokenizer)
-            if line and (at == turn.start or turn.start in lines):
-                lines[at] = line
-                left -= len(tokenizer.encode_text(line))
+    for at in [turn.start for turn in chosen] + [at for turn in chosen[:2] for at in turn[1:]]:  # replies come last
+        opens = turn_of(at).start
+        if (at == opens or opens in lines) and (line := _excerpt(history[at], weights, left, tokenizer)):
+            lines[at] = line
+            left -= len(tokenizer.encode_text(line))
     order = tuple(sorted(lines))
-    return Recalled(_OPENING + "".join(lines[at] for at in order) + _CLOSING, order) if lines else Recalled()
+    return Recalled("".join(lines[at] for at in order) + "\n", order) if lines else Recalled()
 
 
 def _worth(message: Message, *, first: bool) -> float:
@@ -97,10 +96,10 @@ def _worth(message: Message, *, first: bool) -> float:
 
 def _excerpt(message: Message, weights: dict[str, float], budget: int, tokenizer: Tokenizer) -> str:
     """One line: a short message whole, or else its sentences that match best."""
-    speaker = message.name or message.role.capitalize()
+    speaker = message.name or _SPEAKERS.get(message.role, f"the {message.role}")
 
     def line(sentences: Sequence[str]) -> str:
-        return f'{speaker} said: "{" ".join(" ".join(sentences).split())}"\n'
+        return f'Earlier {speaker} said: "{" ".join(" ".join(sentences).split())}"\n'
 
     def fits(sentences: Sequence[str], limit: int) -> bool:
         return len(tokenizer.encode_text(line(sentences))) <= limit

@@ -49,6 +49,8 @@ class Drafts:
     def __init__(self, target: Backend, small: Backend | None) -> None:
         self.costs = Costs(on_gpu=target.info.gpu_layers > 0)
         self.replies = Replies()
+        self.usual = _USUAL.copy()
+        """How often each kind of guess has held lately, in any reply."""
         self.small = None if small is None else SmallModel(small)
 
 
@@ -62,10 +64,16 @@ class Drafter:
     _lookup: Lookup | None = None
     _last: Guess = field(default_factory=lambda: Guess([], 0))
     _from_model: list[int] = field(default_factory=list)
-    _tallies: list[tuple[float, float]] = field(default_factory=lambda: [(2 * usual, 2.0) for usual in _USUAL])
+    _resting: bool = False
+
+    def __post_init__(self) -> None:
+        self._tallies = [(2 * usual, 2.0) for usual in self.shared.usual]
 
     def follow(self, reply: list[int]) -> None:
         """Called after each token."""
+        if self._resting:
+            self._last = Guess([], 0)
+            return
         if self._from_model:
             self._tally(_FROM_MODEL, held := self._from_model[0] == reply[-1])
             self._from_model = self._from_model[1:] if held else []
@@ -77,7 +85,8 @@ class Drafter:
     def draft(self, view: list[int], chain: Chain, limit: int, streams: int) -> list[int]:
         if forced := chain.forced():
             return forced[:limit]
-        if streams > _BUSY:
+        self._resting = streams > _BUSY
+        if self._resting:
             return []
         tokens, match = self._last
         odds = [self._odds(min(match + ahead, LONGEST_MATCH)) for ahead in range(min(limit, len(tokens)))]
@@ -107,6 +116,7 @@ class Drafter:
         return held / total
 
     def _tally(self, kind: int, held: bool) -> None:
+        self.shared.usual[kind] += (held - self.shared.usual[kind]) * 0.05
         old, total = self._tallies[kind]
         memory = _MEMORY if kind != LONGEST_MATCH else 0.98
         self._tallies[kind] = (old * memory + held, total * memory + 1)

@@ -191,7 +191,7 @@ def export(sampler: Sampler, target: str) -> str:
     tool, known = TOOLS[target], stage_options()
     sampler = Sampler(*(stage for stage in sampler if not stage.is_off))
     # What the tool does unasked has to be turned off in so many words.
-    options = {name: known[name].default for name in tool.defaults if known[name].is_switch} | sampler.options()
+    options = {name: known[name].unset for name in tool.defaults if known[name].is_switch} | sampler.options()
     options.setdefault("temperature", 1.0)
     lost = [stage.name for stage in sampler if not keywords_of(stage).keys() & tool.names.keys()]
     lost += [f"{name} = {value!r}" for name, value in sampler.options().items() if _is_lost(name, value, tool, sampler)]
@@ -247,7 +247,7 @@ def _to_transformers(theirs: dict[str, Any]) -> dict[str, Any]:
 def _to_sillytavern(theirs: dict[str, Any], steps: list[str]) -> dict[str, Any]:
     # A preset is laid over the user's current settings, so every switch is written.
     names, known = TOOLS["sillytavern"].names, stage_options()
-    theirs = {names[name]: known[name].default for name in names if known[name].is_switch} | theirs
+    theirs = {names[name]: known[name].unset for name in names if known[name].is_switch} | theirs
     theirs |= {name: round(theirs[name] * 1e4, 9) for name in _IN_TEN_THOUSANDTHS}
     theirs |= {
         name: max(0, theirs[name]) for name in ("rep_pen_range", "dry_penalty_last_n", "nsigma") if name in theirs

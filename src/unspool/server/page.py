@@ -142,7 +142,7 @@ def _controls(service: Service) -> list[dict[str, Any]]:
     ):
         sliders = []
         for name in (name for name in keywords_of(stage) if name not in listed):
-            one, value = declared[name], current.get(name, declared[name].default)
+            one, value = declared[name], current.get(name, declared[name].unset)
             span = one.search or ((one.low, one.high) if one.kind is int and one.high is not None else None)
             if span is not None:
                 ends: list[Any] = [
@@ -156,7 +156,7 @@ def _controls(service: Service) -> list[dict[str, Any]]:
                         "name": name,
                         "help": one.help,
                         "value": value,
-                        "default": one.default,
+                        "default": one.unset,
                         "low": min(ends),
                         "high": max(ends),
                         "whole": one.kind is int,
