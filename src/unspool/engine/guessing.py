@@ -11,7 +11,6 @@ from unspool.sampling.draw import draw
 LONGEST_MATCH = 12  # tokens; a longer one is no better a sign
 _TRIED = (LONGEST_MATCH, 8, 5, 3, 2)
 _SHORTEST_IN_REPLIES = 5
-_SHORTEST_QUOTE = 3
 _SEARCHED = 2**14  # tokens of a sequence, and of earlier replies
 
 
@@ -56,10 +55,7 @@ class Lookup:
         if self._match < LONGEST_MATCH or self._at + count > len(self._source):
             self._search()
         following = self._source[self._at : self._at + count] if self._match else ""
-        quoting = (
-            self._match >= len(reply) >= _SHORTEST_QUOTE
-        )  # the whole reply so far is a copy: as good a sign as any
-        return Guess(list(map(ord, following)), LONGEST_MATCH if quoting else min(self._match, LONGEST_MATCH))
+        return Guess(list(map(ord, following)), min(self._match, LONGEST_MATCH))
 
     def _search(self) -> None:
         own = self._prompt + self._reply[-_SEARCHED:]
