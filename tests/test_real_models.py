@@ -32,7 +32,9 @@ def watch(model):
     def recording(chunks):
         results = forward(chunks)
         views.extend(
-            (s.tokens.copy(), rows[-1].copy()) for (s, _), rows in zip(core.batch, results, strict=True) if len(rows)
+            (s.tokens.copy(), rows[-1 - len(s.draft)].copy())
+            for (s, _), rows in zip(core.batch, results, strict=True)
+            if len(rows)
         )
         del views[:-1]
         return results

@@ -8,7 +8,8 @@ from pathlib import Path
 import pexpect
 import pytest
 
-from unspool import Store
+import unspool
+from unspool import Store, machine
 from unspool.cli import main
 
 SMALL = ["--context", "256", "--temperature", "0"]
@@ -153,3 +154,17 @@ def test_ctrl_c_in_a_terminal_stops_the_reply_and_keeps_the_chat(run):
     child.sendeof()
     child.expect("unspool chat --resume 1")
     assert child.wait() == 0
+
+
+def test_bench_remembers_what_it_measured(run, tiny_gguf):
+    def threads():
+        with unspool.load(tiny_gguf) as model:
+            return model.info.threads
+
+    assert "Best: flash_attention" in run("bench", "--model", tiny_gguf, "--threads", 3).stdout and threads() == 3
+    assert run("bench", "--model", tiny_gguf, "--forget").returncode == 0 and threads() == machine.cores()
+
+
+def test_preset_converts(run, tmp_path):
+    (tmp_path / "flags").write_text("--temp 0.5 --top-k 7")
+    assert "PARAMETER top_k 7" in run("preset", tmp_path / "flags", "--to", "ollama").stdout

@@ -109,6 +109,12 @@ def test_reasoning_comes_back_apart_and_leaves_later_prompts():
     assert "hm" not in last_view(model) and "assistant\nFour.<|im_end|>" in last_view(model)
 
 
+def test_a_constrained_reply_is_an_answer_although_the_template_opens_a_reasoning_block():
+    model = fake_model(template=THINKING, context=1024)
+    assert model.chat().send("Q", choices=["yes"]).text == "yes" and "<think></think>\n\n" in last_view(model)
+    assert model.chat(tools=[{"name": "f"}]).send("Q", tool_choice="f").tool_calls[0]["function"]["name"] == "f"
+
+
 def test_dates_generation_blocks_and_json():
     template = "{{ strftime_now('%Y') }}{% generation %}{{ x | tojson }}{% endgeneration %}{{ messages[0].content }}"
     assert prompt_of(template, template_options={"x": "<é>"}) == f'{datetime.date.today().year}"<é>"Q'

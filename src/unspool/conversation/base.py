@@ -18,9 +18,11 @@ from unspool.engine.branch import Choice
 from unspool.engine.generation import Outcome
 from unspool.engine.prefill import Prefill
 from unspool.errors import InputError, OptionError, StorageError
-from unspool.options import Options
+from unspool.options import CONSTRAINTS, Options
 from unspool.reply import Reply
 from unspool.runtime import Prompt, Runtime
+from unspool.text import reasoning
+from unspool.window.policy import Part, require_room
 
 _ROOM_AHEAD = 128  # tokens that idle work keeps free for the rest of a message, and for a reply of unknown length
 _LARGEST_RECALL = 192  # tokens, unless a number is given
@@ -322,6 +324,18 @@ class Conversation:
             job.cancelled = True
         self._preparing = []
 
+    def _straight_to_answer(self, prompt: Prompt, options: Options) -> Prompt:
+        """A constrained reply cannot close a reasoning block that the template has opened, so the prompt does."""
+        optional_call = prompt.tools is not None and options.tool_choice == "auto" and options.grammar is not None
+        if not prompt.opening or optional_call or all(getattr(options, name) is None for name in CONSTRAINTS):
+            return prompt
+        closing = self._runtime.tokenizer.encode(reasoning.closing_of(prompt.opening) + "\n\n", after="\n")
+        window = replace(prompt.window, parts=(*prompt.window.parts, Part(len(closing), pinned=True)))
+        require_room("The prompt's pinned part", window.pinned, self._runtime.info.context)
+        return replace(
+            prompt, tokens=prompt.tokens + closing, window=window, total=prompt.total + len(closing), opening=""
+        )
+
     def _take_turn(self, next_turn: Callable[[], Turn], given: Mapping[str, Any]) -> Reply:
         """`next_turn` is asked when the replies ahead have ended."""
         given = request_options.checked(given)
@@ -356,6 +370,6 @@ class Conversation:
                     self._store(turn.kept, turn.added)
 
             prompt = self._refine(replace(plan.prompt, opening=None) if turn.continuing else plan.prompt, turn, options)
-            return prompt, options, Commit(started, commit)
+            return self._straight_to_answer(prompt, options), options, Commit(started, commit)
 
         return self._queue.add(reply, begin)

@@ -18,6 +18,10 @@ def left_open(prompt: str) -> str:
     return next((opening for opening in _BLOCKS if prompt.rstrip().endswith(opening)), "")
 
 
+def closing_of(opening: str) -> str:
+    return _BLOCKS[opening]
+
+
 class Splitter:
     """A block counts only at the start of a reply. Whitespace before the answer is dropped."""
 

@@ -53,10 +53,11 @@ class _Plots:
         self.label(panel, x, y)
 
     def label(self, panel: Any, x: str, y: str) -> None:
-        scales = {
-            name: "log" if name in self.result.space and self.result.space[name].log else "linear" for name in (x, y)
-        }
-        panel.set(xlabel=x, ylabel=y, xscale=scales[x], yscale=scales[y])
+        panel.set(xlabel=x, ylabel=y)
+        for letter, name in (("x", x), ("y", y)):
+            if (span := self.result.space.get(name)) and span.log:
+                panel.set(**{f"{letter}scale": "log", f"{letter}lim": (span.low / 1.2, span.high * 1.2)})
+                getattr(panel, f"{letter}axis").set(major_formatter="{x:g}", minor_formatter="")
 
     def convergence(self) -> Figure:
         figure, (panel,) = _panels(1, width=8)
