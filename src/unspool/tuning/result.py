@@ -67,7 +67,8 @@ class Result:
         )
         lines = [
             opening,
-            f"On {basis}, the score ({metric}) is {winner.score.mean:.3f}, against {defaults.score.mean:.3f} for the defaults and "
+            f"On {basis}, the score ({metric}) is {winner.score.mean:.3f}, "
+            f"against {defaults.score.mean:.3f} for the defaults and "
             f"{greedy.score.mean:.3f} for greedy decoding. The difference from the defaults is {winner.gain.mean:+.3f} "
             f"(95% interval {winner.gain.low:+.3f} to {winner.gain.high:+.3f}). "
             f"In the search it scored {winner.in_search:.3f}.",
