@@ -1,11 +1,15 @@
 import functools
 import os
+import signal
 
 import pytest
 from hypothesis import settings
 
 import unspool
 from unspool.hub import names, resolve
+
+# A shell ignores Ctrl-C for its background jobs, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
