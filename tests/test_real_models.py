@@ -80,7 +80,8 @@ def test_a_hundred_turns_in_a_context_of_256(fetched):
             usage = chat.send(f"What is {number} plus 1?").usage
             assert valid.fullmatch(model.detokenize(views[-1][0]))
         assert len(chat.messages) == 201 and usage.dropped_tokens > 2000
-        assert model.stats().evaluated <= usage.total_tokens
+        stats = model.stats()
+        assert stats.evaluated - (stats.guessed - stats.guessed_right) <= usage.total_tokens
 
 
 def test_the_chat_prompt_is_the_one_transformers_builds(fetched):
