@@ -20,7 +20,6 @@ class Beams(Generation):
         self._offers: list[tuple[float, Branch, Pick]] = []
         self._dead_end: SamplingError = SamplingError("Every beam ran into a banned phrase. Use more beams.")
         self._parents: list[Owner] = []
-        self._spent: list[Owner] = []
         self._streamed = 0
         self.sequences = list(self._live)
 
@@ -34,10 +33,6 @@ class Beams(Generation):
         self._offers += [(beam.logprob + logprob, beam, pick) for logprob, pick in picks]
         if not any(sequence.outputs for sequence in self.sequences):
             self._select()
-
-    def spent(self) -> list[Owner]:
-        spent, self._spent = self._spent, []
-        return spent
 
     def _select(self) -> None:
         live: list[Branch] = []

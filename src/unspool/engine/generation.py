@@ -34,7 +34,12 @@ class Generation(Job):
     def __init__(self, root: Branch, listener: Listener) -> None:
         self._listener = listener
         self._first = root.sequence
+        self._spent: list[Owner] = []
         root.sequence.job = self
+
+    def spent(self) -> list[Owner]:
+        spent, self._spent = self._spent, []
+        return spent
 
     @abstractmethod
     def _conclude(self) -> list[Branch]:
@@ -62,7 +67,6 @@ class Samples(Generation):
         self._branches = branches
         self._groups = {} if branches[0].finish_reason else {self._first: branches}
         self._drafter = drafter
-        self._spent: list[Owner] = []
         self._streamed = self._reported = 0
         self.sequences = list(self._groups)
 
@@ -92,10 +96,6 @@ class Samples(Generation):
         branch = self._branches[0]
         limit = limit if branch.left is None else min(limit, branch.left - 1)
         return self._drafter.draft(sequence.tokens, branch.chain, limit, streams)
-
-    def spent(self) -> list[Owner]:
-        spent, self._spent = self._spent, []
-        return spent
 
     def _stream(self) -> None:
         first = self._branches[0]
