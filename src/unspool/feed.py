@@ -46,6 +46,7 @@ class Feed:
         self.deltas: list[Delta] = []
         self.result: Outcome | BaseException | None = None
         self.prompt_tokens = 0
+        self.recalled: list[int] = []
         self.before_done: Callable[[Outcome | None], None] | None = None
         """Runs before any reader hears of the end, with None if the reply failed."""
         self._engine = engine
@@ -63,6 +64,7 @@ class Feed:
         self._sorter = None if opening is None else _Sorter(*self._sorting)
         with self._changed:
             self._job, job.cancelled = job, self._cancelled
+            self._changed.notify_all()
 
     def cancel(self) -> None:
         with self._changed:
@@ -94,6 +96,12 @@ class Feed:
         with self._changed:
             self.result, self._job = result, None
             self._wake()
+
+    def wait_for_start(self) -> None:
+        with self._changed:
+            while self._job is None and self.result is None:
+                self._engine.check_may_wait()
+                self._changed.wait()
 
     def wait(self, count: int | None) -> bool:
         """Wait for more than `count` deltas, or for the end. Returns whether there are more."""

@@ -34,8 +34,6 @@ class Reply:
         self.seed = seed
         self.speaker: str | None = None
         """Who is speaking, in a room."""
-        self.recalled: list[int] = []
-        """The indices of the messages that recall brought back."""
         self.feed = Feed(engine)
 
     def __iter__(self) -> Iterator[str]:
@@ -91,6 +89,12 @@ class Reply:
     @property
     def done(self) -> bool:
         return self.feed.result is not None
+
+    @property
+    def recalled(self) -> list[int]:
+        """The indices of the messages that recall brought back. Waits only for the replies ahead of this one."""
+        self.feed.wait_for_start()
+        return self.feed.recalled
 
     @property
     def choices(self) -> list[Choice]:

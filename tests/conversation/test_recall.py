@@ -1,3 +1,5 @@
+import time
+
 import pytest
 
 from tests.support.fake import fake_model, last_view
@@ -64,3 +66,17 @@ def test_rooms_recall_lines():
     after_filler(room, lambda text: (room.say("Kim", text), room.next()))
     room.say("Kim", FACTS[0][1])
     assert room.next().wait().recalled == [0] and f'Kim said: "{FACTS[0][0]}"' in last_view(model)
+
+
+def test_a_reply_that_waits_its_turn_still_tells_what_it_recalled_and_who_speaks():
+    def slowly(input_ids, next_probs, next_token):
+        time.sleep(0.02)
+        return next_token
+
+    chat = fake_model(context=800).chat(recall=True, max_tokens=4)
+    after_filler(chat, lambda text: chat.send(text).wait())
+    chat.send("Hm.", transform=slowly)
+    assert chat.send(FACTS[0][1]).recalled[0] == 0
+    room = fake_model(context=256).room({"Ada": "a"}, max_tokens=4)
+    room.next(transform=slowly)
+    assert room.continue_reply().speaker == "Ada"

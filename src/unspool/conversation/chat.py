@@ -5,10 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.conversation import saved
-from unspool.conversation.base import Conversation, Preparation, Turn
+from unspool.conversation.base import Conversation, Turn
 from unspool.conversation.bookmarks import Bookmark, Bookmarks
 from unspool.conversation.layout import Typesetter
 from unspool.conversation.message import Message, checked_text, parse_images
+from unspool.conversation.queue import Preparation
 from unspool.conversation.toolbox import Toolbox
 from unspool.conversation.view import View
 from unspool.errors import InputError, OptionError

@@ -1,13 +1,15 @@
-"""One reply at a time for a conversation, without making the caller wait."""
+"""One reply at a time for a conversation, without making the caller wait; and idle work between replies."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
 from unspool.engine.generation import Outcome
+from unspool.engine.prefill import Prefill
 from unspool.options import Options
 from unspool.reply import Reply
 from unspool.runtime import Prompt, Runtime
@@ -23,8 +25,19 @@ Begin = Callable[[], tuple[Prompt, Options, Commit]]
 """Reads the history when its turn comes, and changes nothing. Only the `Commit` does."""
 
 
+@dataclass(frozen=True)
+class Preparation:
+    jobs: tuple[Prefill, ...] = ()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Until the idle work is done or replaced, or for `timeout` seconds for each speaker."""
+        for job in self.jobs:
+            job.done.wait(timeout)
+
+
 class TurnQueue:
     def __init__(self, runtime: Runtime) -> None:
+        self.preparation = Preparation()
         self._runtime = runtime
         self._lock = threading.RLock()
         self._turns: deque[tuple[Reply, Begin]] = deque()
@@ -54,7 +67,18 @@ class TurnQueue:
         with self._lock:
             yield not self._turns
 
+    def prepare(self, prompt: Prompt, options: Options) -> None:
+        self.preparation = Preparation((*self.preparation.jobs, self._runtime.prefill(prompt, options)))
+
+    def stop_preparing(self) -> Preparation:
+        """A step in progress is left to finish, since most of its tokens will be wanted."""
+        stopped, self.preparation = self.preparation, Preparation()
+        for job in stopped.jobs:
+            job.cancelled = True
+        return stopped
+
     def _start(self, reply: Reply, begin: Begin) -> None:
+        self.stop_preparing()
         prompt, options, commit = begin()
         job = self._runtime.job(prompt, options, reply)
         reply.feed.before_done = partial(self._finish, commit)

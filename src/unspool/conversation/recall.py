@@ -6,12 +6,15 @@ import sqlite3
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.conversation.message import Message
+from unspool.errors import OptionError
 from unspool.text.terms import terms
 
+_USUAL_BUDGET = 192  # tokens
 _POSTINGS = 32  # the newest messages read for each term, which bounds the work however long the history is
 _TERMS = 48
 _MOST_TURNS = 5
@@ -50,6 +53,34 @@ class Index:
         with self._lock:
             entries = [self._entries[row] for (row,) in self._db.execute(query, (f'"{term}"', _POSTINGS))]
         return [index for index, message in entries if index < len(history) and history[index] is message]
+
+
+@dataclass
+class Memory:
+    """One history's share of an index. A fork takes a shallow copy."""
+
+    budget: int
+    index: Index
+    indexed: int = 0
+    """How many leading messages are in the index."""
+
+    @classmethod
+    def of(cls, setting: object, context: int) -> "Memory | None":
+        if not isinstance(setting, int) or setting < 0:
+            raise OptionError(f"recall must be True, False or a budget in tokens, not {setting!r:.40}.")
+        budget = min(_USUAL_BUDGET, context // 4) if setting is True else min(setting, context // 2)
+        return cls(budget, Index()) if setting else None
+
+    def catch_up(self, history: Sequence[Message], length: int) -> None:
+        self.index.add(history, range(self.indexed, length))
+        self.indexed = max(self.indexed, length)
+
+    def revise(self, history: Sequence[Message], at: int) -> None:
+        if at < self.indexed:
+            self.index.add(history, [at])
+
+    def rewind(self, length: int) -> None:
+        self.indexed = min(self.indexed, length)
 
 
 def recall(

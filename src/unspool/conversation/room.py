@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.conversation import saved
-from unspool.conversation.base import Conversation, Preparation, Turn
+from unspool.conversation.base import Conversation, Turn
 from unspool.conversation.cast import Character, checked_name, fill
 from unspool.conversation.layout import Typesetter
 from unspool.conversation.message import Message, checked_text
 from unspool.conversation.order import ORDERS, Floor
+from unspool.conversation.queue import Preparation
 from unspool.conversation.view import View
 from unspool.engine.branch import Choice
 from unspool.errors import ContextOverflow, InputError, OptionError, suggest
@@ -109,6 +110,11 @@ class Room(Conversation):
             self._retries += 1
             turn = Turn(len(self._history) - 1, speaker=self._speaker_of(self._history[-1]))
             return self._take_turn(lambda: turn, options)
+
+    def continue_reply(self, **options: Any) -> Reply:
+        """Let the last line go on. Waits for a running reply, so that the speaker is known."""
+        with self._queue.settled():
+            return super().continue_reply(**options)
 
     def undo(self) -> list[dict[str, Any]]:
         """Remove the last line, and return it in a list."""
