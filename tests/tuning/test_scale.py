@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 
 import pytest
@@ -45,32 +46,41 @@ def test_a_study_in_postgresql_resumes(postgres, tmp_path):
     assert second.trials[:8] == first.trials and len(second.trials) == 12 and not list(tmp_path.glob("*.sqlite3"))
 
 
-def test_ray_spreads_trials_and_survives_losing_a_worker(tiny_gguf, tmp_path, monkeypatch):
+def test_ray_spreads_trials_and_survives_losing_a_process_and_then_a_node(tiny_gguf, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
     monkeypatch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())  # or Ray leaves one in the user's home
     from ray.cluster_utils import Cluster
 
     def length(text, case):
-        (tmp_path / f"worker-{os.getpid()}").touch()
-        if len(list(tmp_path.glob("worker-*"))) >= 2 and not (tmp_path / "lost").exists():
-            (tmp_path / "lost").touch()
+        import ray
+
+        (tmp_path / f"worker-{ray.get_runtime_context().get_node_id()}").touch()
+        if len(list(tmp_path.glob("worker-*"))) == 2 and not (tmp_path / "crashed").exists():
+            (tmp_path / "crashed").touch()
             os._exit(1)
+        if (tmp_path / "crashed").exists() and not (tmp_path / "doomed").exists():
+            (tmp_path / "doomed").write_text(ray.get_runtime_context().get_node_id())
+            time.sleep(120)  # its node goes while it holds these trials
         time.sleep(0.02)  # long enough for the second worker to start
         return len(text)
 
+    def lose_a_node():
+        doomed = tmp_path / "doomed"
+        while len(nodes) == 2 and not over.wait(0.1):
+            if doomed.exists() and doomed.read_text():
+                cluster.remove_node(nodes.pop(doomed.read_text()), allow_graceful=False)
+
     small = {"node_ip_address": "127.0.0.1", "object_store_memory": 2**27}
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False, **small})
+    over, watcher = threading.Event(), threading.Thread(target=lose_a_node)
     try:
-        for _ in range(2):
-            cluster.add_node(num_cpus=1, **small)
-        result = tune(
+        nodes = {node.node_id: node for node in (cluster.add_node(num_cpus=1, **small) for _ in range(2))}
+        watcher.start()
+        trials = tune(
             CASES, tmp_path / "out", model=tiny_gguf, metric=length, ray=cluster.address, **QUICK | {"trials": 48}
-        )
+        ).trials
     finally:
+        over.set()
         cluster.shutdown()
-    assert (
-        (tmp_path / "lost").exists()
-        and len(result.trials) == 48
-        and all(trial.state != "failed" for trial in result.trials)
-    )
+    assert len(nodes) == 1 and len(trials) == 48 and all(trial.state != "failed" for trial in trials)
