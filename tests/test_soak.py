@@ -1,4 +1,5 @@
-"""A mixed workload in a small context, with the cells checked after every step. With --full it runs for 30 minutes."""
+"""A mixed workload in a small context, with the cells checked after every step. With --full a Llama runs it
+for 30 minutes."""
 
 import random
 import time
@@ -7,6 +8,7 @@ from collections import Counter
 import pytest
 
 import unspool
+from tests.support import foreign
 from unspool.backends.llamacpp.native import lib
 
 
@@ -22,11 +24,12 @@ def check_cells(core):
 
 
 @pytest.mark.timeout(2400)
-@pytest.mark.parametrize("flash_attention", [False, True])
-def test_a_mixed_workload(tiny_gguf, size, flash_attention):
+@pytest.mark.parametrize("kind", ["unfused", "fused", *foreign.KINDS])
+def test_a_mixed_workload(tiny_gguf, size, kind, tmp_path):
+    path = foreign.build(tmp_path, kind) if kind in foreign.KINDS else tiny_gguf
     chance, counts, faults = random.Random(0), Counter(), []
     with unspool.load(
-        tiny_gguf, context=96, cache_tokens=200, max_sequences=5, threads=1, flash_attention=flash_attention
+        path, context=96, cache_tokens=200, max_sequences=5, threads=1, flash_attention=kind != "unfused"
     ) as model:
         core = model.runtime.engine._core
         step = core.step
@@ -49,7 +52,7 @@ def test_a_mixed_workload(tiny_gguf, size, flash_attention):
         core.step, chats, deadline = (
             checked_step,
             [model.chat("Rules") for _ in range(4)],
-            time.monotonic() + size(small=4, full=900),
+            time.monotonic() + size(small=3, full=120 if kind in foreign.KINDS else 900),
         )
         actions = {
             "chat": lambda chat: (chat.prepare(text()), chat.send(text(), **options))[1],
@@ -74,4 +77,4 @@ def test_a_mixed_workload(tiny_gguf, size, flash_attention):
                 except ZeroDivisionError:
                     counts["failed"] += 1
         assert faults == [] and model.stats().busy == 0 and counts["length"] > 0
-    print(dict(counts))
+    print(kind, dict(counts))

@@ -1,9 +1,9 @@
-"""One contract, on the fake and on both real backends, for rotary, learned, sliding-window and recurrent models."""
+"""One contract, on the fake and on both real backends, for rotary, learned, sliding, recurrent and hybrid models."""
 
 import numpy as np
 import pytest
 
-from tests.support import tiny
+from tests.support import foreign, tiny
 from tests.support.fake import FakeBackend
 from unspool.backends.base import Chunk
 from unspool.backends.llamacpp.opening import open_gguf
@@ -19,18 +19,23 @@ MODELS = {
     "mamba": {},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 4},
 }
-CASES = [("fake", ""), ("llama.cpp", "llama"), ("llama.cpp", "gpt2"), *(("transformers", kind) for kind in MODELS)]
+CASES = [
+    ("fake", ""),
+    *(("llama.cpp", kind) for kind in ("llama", "gpt2", *foreign.KINDS)),
+    *(("transformers", kind) for kind in MODELS),
+]
 
 
 @pytest.fixture(scope="module", params=CASES, ids="-".join)
 def opened(request, tmp_path_factory, fetched):
     name, kind = request.param
     folder, settings = tmp_path_factory.mktemp("model"), Settings(context=64, max_sequences=4)
-    if kind:
-        tiny.build(folder, kind, **MODELS[kind])
     if name == "fake":
         backend = FakeBackend(batch_size=64)
+    elif name == "llama.cpp" and kind in foreign.KINDS:
+        backend = open_gguf(foreign.build(folder, kind), settings)
     else:
+        tiny.build(folder, kind, **MODELS[kind])
         backend = (
             open_gguf(fetched(f"{folder}:F32"), settings) if name == "llama.cpp" else open_folder(folder, settings)
         )
@@ -84,7 +89,7 @@ def test_truncating_goes_back_or_declines(backend):
     if backend.truncate(0, 12):
         assert_holds(backend, 0, A[:12])
     else:
-        assert backend.info.architecture == "mamba"
+        assert backend.info.architecture in ("mamba", "lfm2")
 
 
 def test_saved_cells_load_into_any_sequence(backend):
