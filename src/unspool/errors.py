@@ -48,7 +48,7 @@ class UnspoolWarning(UserWarning):
     """The request is carried out, but the result may not be what was meant."""
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
+def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     """Return " Did you mean ...?" for the nearest known name, or nothing if none is near."""
-    nearest = difflib.get_close_matches(name, sorted(known), n=1)
+    nearest = difflib.get_close_matches(name, sorted(known), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -4,16 +4,20 @@ import codecs
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import platformdirs
 
 from unspool.errors import InputError, StorageError
 
 StrPath = str | os.PathLike[str]
+
+MOST_BYTES = 2**30
+"""For a file that is read whole."""
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -24,11 +28,22 @@ _MARKS = (
 )
 
 
+def located(path: StrPath) -> Path:
+    """A user's path as an absolute one, with ~ for their home."""
+    try:
+        text = os.path.expanduser(os.fsdecode(path))
+        if text and b"\0" not in os.fsencode(text):
+            return Path(text).absolute()
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{path!r:.80} is not a path. Give a file's or a folder's name.")
+
+
 def home() -> Path:
     """The folder for all that Unspool stores. It may not exist yet."""
     chosen = os.environ.get("UNSPOOL_HOME")
     if chosen:
-        return Path(chosen).expanduser().absolute()
+        return located(chosen)
     return platformdirs.user_data_path("unspool", appauthor=False)
 
 
@@ -45,11 +60,28 @@ def decode(data: bytes, name: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_all(stream: BinaryIO, name: str, most: int = MOST_BYTES) -> bytes:
+    blocks, size = [], 0
+    while size <= most and (block := stream.read(2**22)):
+        blocks.append(block)
+        size += len(block)
+    if size > most:
+        raise _too_large(name, most)
+    return b"".join(blocks)
+
+
+def _too_large(name: str, most: int) -> InputError:
+    return InputError(f"{name} is larger than {most >> 20:,} MiB, which is the limit. Check that it is the right file.")
+
+
+def read_bytes(path: StrPath, most: int = MOST_BYTES) -> bytes:
     try:
-        return Path(path).expanduser().read_bytes()
+        with located(path).open("rb") as file:
+            if os.fstat(file.fileno()).st_size > most:
+                raise _too_large(str(path), most)
+            return read_all(file, str(path), most)
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"Cannot read {path!s:.300}: {error.strerror}. Check the path.") from None
 
 
 def read_text(path: StrPath) -> str:
@@ -67,6 +99,22 @@ def read_json(path: StrPath) -> Any:
     return parse_json(read_text(path), str(path))
 
 
+def parse_toml(text: str) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"this is not valid TOML ({error})") from None
+
+
+def require_version(found: object, newest: int, name: str) -> None:
+    if not isinstance(found, int | float):
+        raise InputError(f"{name} has the format version {found!r:.40}, which is no number. Write {newest}, unquoted.")
+    if not found <= newest:
+        raise InputError(f"{name} has format version {found}, and this Unspool reads up to {newest}. Upgrade Unspool.")
+
+
 @contextmanager
 def writing(path: StrPath) -> Iterator[None]:
     """Turn a full or read-only disk into an error that names the place."""
@@ -82,14 +130,16 @@ def writing(path: StrPath) -> Iterator[None]:
 @contextmanager
 def atomic(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` once it is whole, and is removed otherwise."""
-    target = Path(os.path.realpath(Path(path).expanduser()))
-    scratch = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    target = Path(os.path.realpath(located(path)))
+    scratch = target.parent / f".{target.name[:50]}.{secrets.token_hex(4)}.partial"
     try:
         with writing(path):
             target.parent.mkdir(parents=True, exist_ok=True)
             yield scratch
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
+            with suppress(OSError):  # a private file stays private
+                shutil.copymode(target, scratch)
             scratch.replace(target)
     finally:
         with suppress(OSError):
@@ -97,5 +147,10 @@ def atomic(path: StrPath) -> Iterator[Path]:
 
 
 def write_text(path: StrPath, text: str) -> None:
+    data, target = text.encode(errors="backslashreplace"), located(path)
+    if os.path.exists(target) and not os.path.isfile(target):  # a device or a pipe must not be replaced
+        with writing(path):
+            target.write_bytes(data)
+        return
     with atomic(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_bytes(data)

@@ -41,7 +41,7 @@ class Image:
             if not from_files or "://" in str(source):
                 raise InputError(f"Images are not fetched from {source!r:.60}. Give the image as a base64 data URL.")
             name = str(source)
-            data = b"" if os.path.isfile(source) and os.path.getsize(source) > MOST_BYTES else files.read_bytes(source)
+            data = files.read_bytes(source, MOST_BYTES)
         elif hasattr(source, "convert") and hasattr(source, "size"):
             _check_size(name, *source.size)
             _flatten(source).save(buffer := io.BytesIO(), "PNG")

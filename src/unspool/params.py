@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -61,6 +62,8 @@ class Param:
     def _allows(self, value: Any) -> bool:
         if self.kind is bool:
             return isinstance(value, numbers.Integral) and value in (0, 1)
+        if self.kind is str and not _is_text(value):
+            return False
         if self.kind not in (int, float):
             return isinstance(value, self.kind) and (not self.choices or value in self.choices)
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -107,12 +110,17 @@ class Checked:
             object.__setattr__(self, name, declared.check(declared.option or name, getattr(self, name)))
 
 
+def _is_text(value: Any) -> bool:
+    """Half a surrogate pair, which JSON can hold, is not."""
+    return isinstance(value, str) and not re.search("[\ud800-\udfff]", value)
+
+
 def strings(value: Any) -> tuple[str, ...]:
     """Parse one string or several."""
     if isinstance(value, bytes | Mapping) or not hasattr(value, "__iter__"):
         raise TypeError(f"give a string or a list of strings, not {value!r:.60}.")
     items = (value,) if isinstance(value, str) else tuple(value)
     for item in items:
-        if not isinstance(item, str) or not item:
-            raise ValueError(f"each entry must be a string that is not empty, not {item!r:.60}.")
+        if not _is_text(item) or not item:
+            raise ValueError(f"each entry must be valid text that is not empty, not {item!r:.60}.")
     return items

@@ -11,7 +11,7 @@ from unspool.errors import InputError
 
 def run(path: files.StrPath) -> ModuleType:
     """Each file runs once."""
-    location = str(Path(path).expanduser().absolute())
+    location = str(files.located(path))
     name = f"unspool_plugin_{Path(location).stem}"
     if name in sys.modules and sys.modules[name].__file__ == location:
         return sys.modules[name]

@@ -11,24 +11,43 @@ from unspool import files
 from unspool.errors import InputError
 
 Record = tuple[str, Any]
-"""Where it stands, for messages, and its value. An object's keys are in lower case."""
+"""Where it stands, for messages, and its value. An object's keys are in lower case, with _ for spaces."""
 
 
 def read_records(text: str, name: str, columns: Collection[str]) -> list[Record] | None:
     """None if the text is neither JSON nor a table with one of `columns` in its header."""
+    text = _unfenced(text)
     if text.lstrip().startswith(("{", "[")) or name.lower().endswith((".json", ".jsonl", ".ndjson")):
-        return [(where, _lowered(value)) for where, value in _from_json(text, name)]
+        return [(where, _with_plain_keys(value)) for where, value in _from_json(text, name)]
     lines = text.split("\n")
     for skipped, line in enumerate(lines[:10]):  # a title may stand above the header
         for delimiter in sorted(",\t;", key=line.count, reverse=True):
-            header = [cell.strip().lower() for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
+            spaced = delimiter + " " in line  # whoever types "a, b" in the header does so in the rows too
+            dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": spaced}
+            header = list(map(_key, next(csv.reader([line[:10_000]], **dialect), [])))
             if set(header) & set(columns):
-                return list(_from_table("\n".join(lines[skipped + 1 :]), name, header, delimiter, skipped + 1))
+                return list(_from_table("\n".join(lines[skipped + 1 :]), name, header, dialect, skipped + 1))
+    if name.lower().endswith((".csv", ".tsv")):
+        raise _no_header(name, columns)
     return None
 
 
-def _lowered(value: Any) -> Any:
-    return {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else value
+def _no_header(name: str, columns: Collection[str]) -> InputError:
+    return InputError(f"{name} is not JSON, and has no header with {' or '.join(columns)}. Add one.")
+
+
+def _unfenced(text: str) -> str:
+    """Without the Markdown fence that text copied from a chat has. Lines keep their numbers."""
+    opening, body = re.match(r"(\s*)```\w*(?=\n)", text), text.rstrip()
+    return opening[1] + body[opening.end() : -3] if opening and body.endswith("\n```") else text
+
+
+def _key(name: str) -> str:
+    return "_".join(name.lower().replace("-", " ").split())
+
+
+def _with_plain_keys(value: Any) -> Any:
+    return {_key(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
 
 def _from_json(text: str, name: str) -> Iterator[Record]:
@@ -51,9 +70,10 @@ def _from_json(text: str, name: str) -> Iterator[Record]:
         raise InputError(f"{name} is cut short: its list has no closing bracket.")
 
 
-def _from_table(text: str, name: str, header: list[str], delimiter: str, skipped: int) -> Iterator[Record]:
+def _from_table(text: str, name: str, header: list[str], dialect: dict[str, Any], skipped: int) -> Iterator[Record]:
     csv.field_size_limit(2**27)
-    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, strict=delimiter != "\t"), skipped + 1
+    delimiter, line = dialect["delimiter"], skipped + 1
+    reader = csv.reader(io.StringIO(text), strict=delimiter != "\t", **dialect)
     try:
         for row in reader:
             where, line = f"{name}, line {line}", skipped + reader.line_num + 1
@@ -74,7 +94,7 @@ def _from_table(text: str, name: str, header: list[str], delimiter: str, skipped
 def read_file(path: files.StrPath, columns: Collection[str]) -> list[Record]:
     records = read_records(files.read_text(path), str(path), columns)
     if records is None:
-        raise InputError(f"{path} is not JSON, and has no header with {' or '.join(columns)}. Add one.")
+        raise _no_header(str(path), columns)
     return records
 
 

@@ -4,19 +4,16 @@ import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from unspool.errors import OptionError, UnspoolWarning
+from unspool.files import located
 from unspool.params import Checked, param
 
 _LARGEST_DEFAULT_CONTEXT = 32768
 _SMALLEST_DEFAULT_CONTEXT = 512
 # Each shift passes over the whole pool, and idle sequences can be parked, so a huge pool only costs.
 _LARGEST_DEFAULT_POOL = 16384
-
-
-def _path(value: Any) -> Path:
-    return Path(value).expanduser().absolute()
 
 
 @dataclass(frozen=True)
@@ -62,11 +59,11 @@ class Settings(Checked):
     template: str | None = param(
         None, "A Jinja chat template, or a file with one, in place of the model's own.", kind=str, parse=os.fspath
     )
-    lora: Path | None = param(None, "A LoRA adapter, as a GGUF file.", kind=str, parse=_path)
+    lora: Path | None = param(None, "A LoRA adapter, as a GGUF file.", kind=str, parse=located)
     lora_scale: float = param(1.0, "How strongly the adapter counts.", low=-100, high=100)
     mmproj: Path | Literal[False] | None = param(
         None, "The projector that lets the model see images; false for none. Default: the one that came with it.",
-        kind=str, parse=lambda value: False if value in (False, "false") else _path(value),
+        kind=str, parse=lambda value: False if value in (False, "false") else located(value),
     )  # fmt: skip
     image_tokens: int | None = param(
         None, "About the most tokens that one image may take. Default: half the context, up to 1,024.",

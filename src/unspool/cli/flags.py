@@ -36,11 +36,15 @@ def _value(name: str, declared: Param, text: str) -> Any:
         return text.replace("\\n", "\n").replace("\\t", "\t")  # shells make the real ones awkward to type
     if declared.kind is dict:
         token, equals, bias = text.partition("=")
-        with suppress(ValueError):
+        with suppress(ValueError, TypeError, RecursionError):
             return [(token, float(bias))] if equals else list(dict(json.loads(text)).items())
         raise OptionError(f"{name} takes ID=BIAS, like 42=-5, not {text!r}.")
     if declared.kind is bool:
-        return {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}.get(text.lower(), text)
+        return {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}.get(
+            text.strip().lower(), text
+        )
+    if declared.kind is int and re.fullmatch(r"\s*[1-9]\d{0,2}[.,]\d{3}\s*", text):
+        raise OptionError(f"{name} is {text!r}, which can be read in two ways. Write it without a point or a comma.")
     if declared.kind in (int, float):
         for kind in (int, float):
             with suppress(ValueError):
@@ -142,4 +146,4 @@ def load(arguments: argparse.Namespace, source: str | Path | None = None, **defa
 def standard_input() -> str:
     if sys.stdin is None or sys.stdin.isatty():
         raise InputError("No prompt was given. Pass it as an argument, pipe it in, or use --input.")
-    return files.decode(sys.stdin.buffer.read(), "Standard input")
+    return files.decode(files.read_all(sys.stdin.buffer, "Standard input"), "Standard input")

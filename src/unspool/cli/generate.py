@@ -6,17 +6,14 @@ import json
 import math
 import sys
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
-from unspool import files, tables
-from unspool import options as request_options
 from unspool.cli import flags, terminal
-from unspool.errors import InputError, OptionError, UnspoolError
+from unspool.cli.prompts import OWN_KEYS, read_requests
+from unspool.errors import OptionError, UnspoolError
 from unspool.model import Model
 from unspool.reply import Reply
 
-_OWN_KEYS = {"prompt", "messages", "id"}
 _IN_FLIGHT = 64  # prompts from --input
 
 
@@ -45,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.input:
         if arguments.prompt is not None:
             raise OptionError("Give a prompt or --input, not both.")
-        requests = list(_read_requests(arguments.input))
+        requests = read_requests(arguments.input)
         with flags.load(arguments, **options) as model:
             return _run_many(model, arguments, requests)
     prompt = flags.standard_input() if arguments.prompt in (None, "-") else arguments.prompt
@@ -63,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _start(model: Model, arguments: argparse.Namespace, request: dict[str, Any]) -> Reply:
-    options = {name: value for name, value in request.items() if name not in _OWN_KEYS}
+    options = {name: value for name, value in request.items() if name not in OWN_KEYS}
     if "messages" in request:
         return model.chat(arguments.system, messages=request["messages"]).respond(**options)
     if arguments.chat or arguments.system or arguments.image:
@@ -99,30 +96,6 @@ def _record(reply: Reply) -> dict[str, Any]:
     ]
     record = {**choices[0], "seed": reply.seed, "usage": dataclasses.asdict(reply.usage)}
     return record | {"choices": choices} if len(choices) > 1 else record
-
-
-def _read_requests(path: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each request, with where it stands."""
-    text = flags.standard_input() if path == "-" else files.read_text(path)
-    records = None if path.lower().endswith(".txt") else tables.read_records(text, path, ("prompt", "messages"))
-    if records is None:
-        records = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    known = request_options.request_options()
-    for where, record in records:
-        request = record if isinstance(record, dict) else {"prompt": record}
-        if "prompt" not in request and "messages" not in request:
-            raise InputError(f'{where} has no "prompt" or "messages". Add one.')
-        try:
-            for name in request.keys() - _OWN_KEYS:
-                declared = known.get(request_options.ALIASES.get(name, name))
-                if (
-                    declared and declared.kind in (int, float, bool) and isinstance(request[name], str)
-                ):  # a table's cell
-                    request[name] = flags.from_text(name, declared, [request[name]])
-                request_options.checked({name: request[name]})
-        except InputError as error:
-            raise InputError(f"{where}: {error}") from None
-        yield where, request
 
 
 def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[str, dict[str, Any]]]) -> int:

@@ -4,7 +4,6 @@ import base64
 import io
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -119,23 +118,21 @@ def _beside(table: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
     for key in table.keys() & {"card"}:
         if not isinstance(table[key], str | os.PathLike):
             raise InputError(f"card must be a path, not {table[key]!r:.40}.")
-    paths = {key: (folder or Path()) / table[key] for key in ("card", "preset") if isinstance(table.get(key), str)}
-    return {**table, **paths}
+    named = {key: table[key] for key in ("card", "preset") if isinstance(table.get(key), str)}
+    return {**table, **{key: (folder or Path()) / os.path.expanduser(name) for key, name in named.items()}}
 
 
 def read_cast(path: files.StrPath) -> tuple[list[Character], dict[str, Any]]:
     """A TOML cast's characters, and the room's own arguments. A card by itself is a cast of one."""
-    if Path(path).suffix.lower() in (".json", ".png"):
+    if files.located(path).suffix.lower() in (".json", ".png"):
         return [Character.load(path)], {}
-    text, folder = files.read_text(path), Path(path).expanduser().parent
+    text, folder = files.read_text(path), files.located(path).parent
     try:
-        document = _beside(tomllib.loads(text), folder)
+        document = _beside(files.parse_toml(text), folder)
         cast = document.pop("characters", None) or document.pop("character", None)
         if not cast:
             raise InputError("it has no characters. Add a table such as [characters.Ada] with a description.")
         return parse_cast(cast, folder), document
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        twice = " Give each character its own name." if "twice" in str(error) or "overwrite" in str(error) else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{twice}") from None
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        twice = ". Give each character its own name." if re.search(r"TOML.*(twice|overwrite)", str(error)) else ""
+        raise InputError(f"{path}: {error}{twice}") from None

@@ -66,7 +66,7 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
         return given
     if not isinstance(given, Mapping):
         raise InputError(f"{where} must have a role and a content, not be {given!r:.60}.")
-    role = _ROLES.get(str(given.get("role")).lower())
+    role = _ROLES.get(str(given.get("role")).strip().lower())
     if role is None:
         raise InputError(f"{where}.role must be system, user, assistant or tool, not {given.get('role')!r:.40}.")
     content, images = given.get("content"), parse_images(given.get("images") or (), from_files=from_files)
@@ -74,7 +74,8 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
         parts = [_part(part, f"{where}.content") for part in content]
         content = "\n".join(part for part in parts if isinstance(part, str))
         images += tuple(part for part in parts if isinstance(part, Image))
-    content = checked_text("" if content is None and role == "assistant" else content, f"{where}.content")
+    content = given.get("refusal") or "" if content is None and role == "assistant" else content
+    content = checked_text(content, f"{where}.content")
     thought = given.get("reasoning") or given.get("reasoning_content") or None
     if role == "assistant" and thought is None and (apart := reasoning.split(content))[0] is not None:
         thought, content = apart
@@ -102,6 +103,6 @@ def _part(part: object, where: str) -> str | Image:
     if isinstance(part, Mapping) and part.get("type") == "image_url":
         url = part.get("image_url")
         return Image.of(url.get("url") if isinstance(url, Mapping) else url, from_files=False)
-    if not isinstance(part, Mapping) or part.get("type") != "text":
+    if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
         raise InputError(f"{where} can hold only text and image_url parts, not {part!r:.60}.")
-    return checked_text(part.get("text"), where)
+    return checked_text(part.get(part["type"]), where)

@@ -60,9 +60,10 @@ def message_form(message: Message) -> dict[str, Any]:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
+    """Half a surrogate pair is written as its escape."""
     try:
-        return json.dumps(value, ensure_ascii=False, indent=indent)
-    except (TypeError, ValueError) as error:
+        return json.dumps(value, ensure_ascii=False, indent=indent).encode(errors="backslashreplace").decode()
+    except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"The chat cannot be saved: {error}. Use plain values in template_options.") from None
 
 
@@ -79,9 +80,7 @@ def parse(document: Any, name: str) -> Saved:
     """Read Unspool's format, a list of OpenAI messages, or an object with such a list as `messages`."""
     if not isinstance(document, dict):
         document = {"messages": document}
-    version = document.get("version", VERSION)
-    if not isinstance(version, int) or version > VERSION:
-        raise InputError(f"{name} has format version {version!r}, and this Unspool reads up to {VERSION}. Upgrade it.")
+    files.require_version(document.get("version", VERSION), VERSION, name)
     kinds = {"options": dict, "template_options": dict, "recall": int, "room": dict, "tools": list}
     settings = {key: document[key] for key in kinds if key in document}
     try:

@@ -50,7 +50,7 @@ class Summary:
 class Store:
     def __init__(self, path: files.StrPath | None = None) -> None:
         """By default, the store that the terminal uses. ":memory:" keeps nothing."""
-        self.path = Path(path).expanduser() if path else files.home() / "chats.sqlite3"
+        self.path = Path(path) if path == ":memory:" else files.located(path or files.home() / "chats.sqlite3")
         self._lock = threading.RLock()
         with files.writing(self.path):
             if str(self.path) != ":memory:" and not self.path.exists():
@@ -159,7 +159,7 @@ class Store:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (sqlite3.Error, json.JSONDecodeError) as error:
+        except (sqlite3.Error, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:  # or a damaged row
             raise StorageError(
                 f"The chat store {self.path} cannot be used: {error}. Check the disk's free space and the file's "
                 "permissions; if it is damaged, move it away. --no-save chats without it."

@@ -23,7 +23,8 @@ def read_settings(path: Path) -> dict[str, Any]:
 
 
 def require_causal(name: str, config: Mapping[str, Any]) -> None:
-    heads = [str(head) for head in config.get("architectures") or ()]
+    listed = config.get("architectures")
+    heads = list(map(str, listed)) if isinstance(listed, list) else []
     if config.get("is_encoder_decoder"):
         kind = "an encoder-decoder model"
     elif any(head.endswith(_OTHER_HEADS) for head in heads) or (

@@ -145,7 +145,7 @@ def _from_sillytavern(given: dict[str, Any]) -> Sampler:
             low, high = given["min_temp"], given["max_temp"]
             options |= {"temperature": round((low + high) / 2, 9), "dynatemp_range": round((high - low) / 2, 9)}
         steps = list(given.get("samplers", ()))
-    except (TypeError, ValueError, KeyError) as error:
+    except (TypeError, ValueError, KeyError, OverflowError) as error:
         raise InputError(f"this SillyTavern preset has a missing or unusable value ({error!r}).") from None
     if steps:
         return _ordered(Sampler.from_options(**options), steps, only=False)

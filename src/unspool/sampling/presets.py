@@ -1,7 +1,6 @@
 """A sampler as a TOML file."""
 
 import dataclasses
-import tomllib
 from typing import Any
 
 from unspool import files
@@ -79,17 +78,14 @@ def load(path: files.StrPath) -> Sampler:
 def loads(text: str) -> Sampler:
     """Read Unspool's format, or recognise another tool's."""
     try:
-        document = tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        document = files.parse_toml(text)
+    except InputError as error:
         if (imported := exchange.recognise(text)) is not None:
             return imported
         raise InputError(
-            f"this is not valid TOML ({error}), nor a generation_config.json, a SillyTavern preset, a Modelfile "
-            "or llama.cpp flags."
+            f"{error}, nor a generation_config.json, a SillyTavern preset, a Modelfile or llama.cpp flags."
         ) from None
     if not document or document.pop("format", FORMAT) != FORMAT:
         raise InputError("this is not a sampling preset. Save one with Sampler.save.")
-    version = document.pop("version", VERSION)
-    if not isinstance(version, int) or version > VERSION:
-        raise InputError(f"it has format version {version!r}, and this Unspool reads up to {VERSION}. Upgrade it.")
+    files.require_version(document.pop("version", VERSION), VERSION, "it")
     return rebuild(document.pop("stages", [])).with_options(**document)

@@ -42,6 +42,30 @@ def _answer(body: Generating, shape: Shape) -> Events | Awaitable[dict[str, Any]
     )
 
 
+def _name_of(tool: Any) -> Any:
+    function = tool.get("function") if isinstance(tool, dict) else None
+    return function.get("name") if isinstance(function, dict) else None
+
+
+def _tools(body: ChatCompletion) -> list[dict[str, Any]] | None:
+    """Those that `tool_choice` allows."""
+    allowed = body.tool_choice.get("allowed_tools") if isinstance(body.tool_choice, dict) else None
+    if not isinstance(allowed, dict):
+        return body.tools
+    names = list(map(_name_of, allowed["tools"])) if isinstance(allowed.get("tools"), list) else []
+    tools = [tool for tool in body.tools or () if _name_of(tool) in names]
+    if not tools:
+        raise Refusal("tool_choice allows none of the tools. List some in allowed_tools.tools.", "tool_choice")
+    return tools
+
+
+def _template_options(body: ChatCompletion) -> dict[str, Any]:
+    """Templates know OpenAI's reasoning_effort by that name, or only as a switch."""
+    effort = body.reasoning_effort
+    implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+    return implied | (body.template_options or body.chat_template_kwargs or {})
+
+
 def _chat_options(body: ChatCompletion) -> dict[str, Any]:
     """OpenAI's own fields, as further options to check."""
     given = dict(body.model_extra or {})
@@ -51,8 +75,10 @@ def _chat_options(body: ChatCompletion) -> dict[str, Any]:
         if form.type == "json_schema" and form.json_schema is None:
             raise Refusal("response_format of type json_schema needs json_schema.schema.", "response_format")
         given["json_schema"] = schema or {"type": "object"}
-    if isinstance(choice, dict):
-        choice = choice["function"].get("name") if isinstance(choice.get("function"), dict) else None
+    if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
+        choice = allowed.get("mode", "auto")
+    elif isinstance(choice, dict):
+        choice = _name_of(choice)
         if not choice:
             raise Refusal('tool_choice must be auto, none, required, or {"function": {"name": ...}}.', "tool_choice")
     limits.at_most(len(json.dumps(body.tools)), limits.SCHEMA_CHARACTERS, "tools", "characters")
@@ -63,7 +89,7 @@ def _check_size(messages: list[dict[str, Any]]) -> None:
     parts = [
         part for m in messages for part in (m["content"] if isinstance(m.get("content"), list) else [m.get("content")])
     ]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in parts]
     limits.at_most(
         sum(len(text) for text in texts if isinstance(text, str)), limits.TEXT_CHARACTERS, "messages", "characters"
     )
@@ -91,11 +117,10 @@ def router(service: Service) -> APIRouter:
 
         def start(replies: list[Reply]) -> None:
             messages: Any = parse_messages(body.messages, from_files=False)
-            template_options = body.template_options or body.chat_template_kwargs
             chat = model.chat(
                 messages=messages,
-                tools=body.tools,
-                template_options=template_options,
+                tools=_tools(body),
+                template_options=_template_options(body),
                 reproducible=options.get("reproducible"),
             )
             for twin, chosen in zip([chat, *(chat.fork() for _ in choices[1:])], choices, strict=True):

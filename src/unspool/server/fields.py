@@ -51,6 +51,7 @@ class ChatCompletion(Generating):
     response_format: ResponseFormat | None = None
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
+    reasoning_effort: str | None = Field(None, description='For the template; "none" turns thinking off.')
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="Also accepted as template_options.")
     template_options: dict[str, Any] | None = None
 
@@ -72,9 +73,12 @@ B = TypeVar("B", bound=Body)
 # OpenAI's fields that ask for what is not here, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (), "modalities": (["text"],), "functions": ([],), "function_call": ("none", "auto"), "suffix": ("",),
-    "web_search_options": (), "store": (False,), "best_of": (0, 1),
+    "web_search_options": (), "store": (False,), "moderation": (), "best_of": (0, 1),
 }  # fmt: skip
-_HARMLESS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "prediction"}
+_HARMLESS = {
+    "user", "metadata", "service_tier", "safety_identifier", "prediction", "prompt_cache_key", "prompt_cache_options",
+    "prompt_cache_retention",
+}  # fmt: skip
 _JSON_TYPES: dict[type, Any] = {int: "integer", float: "number", bool: "boolean", str: "string", dict: "object"}
 
 

@@ -3,13 +3,12 @@
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 from unspool import options as request_options
 from unspool.backends.settings import Settings
 from unspool.errors import OptionError
-from unspool.files import StrPath
+from unspool.files import StrPath, located
 from unspool.model import Model
 from unspool.params import params_of
 from unspool.sampling import Sampler
@@ -68,7 +67,7 @@ def tune(
     recipe = Recipe(
         read, scoring, model, settings, options, plan.endpoint, os.environ.get("UNSPOOL_API_KEY"), plan.timeout
     )
-    goal, folder = Goal(scoring.names, plan.min_diversity), Path(out).expanduser().absolute()
+    goal, folder = Goal(scoring.names, plan.min_diversity), located(out)
 
     def sampler_for(params: Mapping[str, Any]) -> Sampler:
         """What is neither searched nor given is off."""

@@ -19,6 +19,8 @@ _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=
 _ELEMENT_BYTES = {0: 4, 1: 2, 8: 34 / 32, 30: 2}  # F32, F16, Q8_0, BF16; llama.cpp checks a last tensor of another kind
 _STRING, _ARRAY = 8, 9
 _LONGEST_KEPT_ARRAY = 1024
+# Far above any model's, and low enough that a file of zeros is refused within seconds.
+_MOST_ENTRIES, _MOST_STRINGS, _MOST_DIMENSIONS, _LONGEST_STRING = 2**17, 2**23, 4, 2**28
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,14 @@ class _Reader:
         self.at += struct.calcsize("<" + code)
         return values
 
+    def count(self, code: str, most: int) -> int:
+        (count,) = self.take(code)
+        if count > most:
+            raise OverflowError
+        return int(count)
+
     def string(self) -> str:
-        (length,) = self.take("Q")
-        return str(self.take(f"{length}s")[0].decode(errors="replace"))
+        return str(self.take(f"{self.count('Q', _LONGEST_STRING)}s")[0].decode(errors="replace"))
 
     def value(self) -> Any:
         (kind,) = self.take("I")
@@ -71,7 +78,8 @@ class _Reader:
             return self.string()
         if kind != _ARRAY:
             return self.take(_SCALARS[kind])[0]
-        kind, count = self.take("IQ")
+        (kind,) = self.take("I")
+        count = self.count("Q", _MOST_STRINGS if kind == _STRING else len(self.data))
         if kind == _STRING:
             unpack, data, at = struct.Struct("<Q").unpack_from, self.data, self.at
             for _ in range(count):
@@ -128,14 +136,15 @@ def _read_part(path: Path) -> Header:
 
 
 def _parse(reader: _Reader, path: Path) -> tuple[dict[str, Any], list[str], int]:
-    version, tensor_count, key_count = reader.take("IQQ")
+    (version,) = reader.take("I")
     if version not in (2, 3):
         raise ModelError(f"{path} is GGUF version {version}, but only 2 and 3 can be read. Fetch a current file.")
+    tensor_count, key_count = reader.count("Q", _MOST_ENTRIES), reader.count("Q", _MOST_ENTRIES)
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
     names, last = [], (0, 0, 0)
     for _ in range(tensor_count):
         names.append(reader.string())
-        shape = reader.take(f"{reader.take('I')[0]}Q")
+        shape = reader.take(f"{reader.count('I', _MOST_DIMENSIONS)}Q")
         kind, offset = reader.take("IQ")
         last = max(last, (offset, kind, math.prod(shape)))
     if not names:

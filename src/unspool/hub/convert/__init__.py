@@ -78,7 +78,7 @@ def convert(folder: Path, name: str, tag: str, target: Path) -> Path | None:
 def _understood(checkpoint: Checkpoint) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, AttributeError, ZeroDivisionError, struct.error) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, ArithmeticError, struct.error) as error:
         raise checkpoint.refuse(f"its files lack a setting or hold an unusable one ({error!r})") from error
 
 

@@ -44,6 +44,8 @@ class Architecture:
         return self.checkpoint.read(name)
 
     def tensors(self) -> list[Tensor]:
+        if not 0 < self.layers <= len(self.checkpoint.tensors):
+            raise self.checkpoint.refuse(f"its config.json gives {self.layers} layers, which its weights do not have")
         names = gguf.get_tensor_name_map(self.arch, self.layers)
         found = []
         for name, place in self.checkpoint.tensors.items():

@@ -114,7 +114,7 @@ class DRY(Stage):
         1.75, "How fast DRY grows with the passage's length.", option="dry_base", low=1, high=100, search=(1.1, 3)
     )
     allowed_length: int = param(
-        2, "The longest repeat that DRY allows for free.", option="dry_allowed_length", low=1, search=(1, 6)
+        2, "The longest repeat that DRY allows for free.", option="dry_allowed_length", low=1, high=2**24, search=(1, 6)
     )
     last_n: int = param(-1, "How many recent tokens DRY searches; -1 is all.", option="dry_penalty_last_n", low=-1)
     breakers: tuple[str, ...] = param(
@@ -151,7 +151,7 @@ class NoRepeatNGram(Stage):
     rank = 1
     size: int = param(
         0, "No run of this many tokens may come twice; 0 is off.",
-        option="no_repeat_ngram_size", low=0, off=0, search=(2, 8),
+        option="no_repeat_ngram_size", low=0, high=2**24, off=0, search=(2, 8),
     )  # fmt: skip
     penalize_all: bool = _penalize_all()
 
