@@ -1,3 +1,4 @@
+import contextlib
 import math
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 
 import unspool
 from tests.support.fake import END, START, FakeTokenizer, fake_model, only
+from tests.support.mutate import ODD_VALUES
 from unspool import options
 from unspool.sampling import MinP, Mirostat, Sampler, Temperature, TopK, TopP
 
@@ -100,3 +102,16 @@ def test_ignore_eos_and_min_tokens():
 def test_importing_is_cheap(code):
     heavy = "{'numpy', 'llama_cpp', 'torch', 'fastapi', 'jinja2'}"
     subprocess.run([sys.executable, "-c", f"{code}; import sys; assert not {heavy} & set(sys.modules)"], check=True)
+
+
+@pytest.mark.parametrize("name", options.request_options())
+def test_any_value_of_any_option_works_or_is_refused(name):
+    busy = {"repeat_penalty": 1.5, "dry_multiplier": 1, "xtc_probability": 1, "dynatemp_range": 0.5, "max_tokens": 3}
+    busy |= {"mirostat": 1} if "mirostat" in name else {"adaptive_target": 0.5} if "adaptive" in name else {}
+    model = fake_model()
+    for value in [*ODD_VALUES, 2**63, 2**64, 10**29, 1e-300]:
+        with contextlib.suppress(unspool.UnspoolError):
+            reply = model.generate("a b a b", **busy | {name: value})
+            assert name == "max_tokens" or len(reply.tokens) <= 3
+            reply.cancel()
+    assert len(model.generate("a", max_tokens=2).tokens) == 2

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tests.server.support import hosted, served, until
-from tests.support.fake import fake_model
+from tests.support.fake import CHATML, fake_model, last_view
 from unspool.cli import main
 from unspool.server import limits
 
@@ -94,6 +94,24 @@ def test_a_front_ends_own_fields_are_ignored_and_named(http):
         200,
         "smoothing_factor, sampler_order, transform",
     )
+
+
+def test_allowed_tools_reasoning_effort_and_refusals():
+    template = "{{ reasoning_effort }} {{ enable_thinking }}" + CHATML
+    tools = [{"type": "function", "function": {"name": name}} for name in ("first", "second")]
+    refusals = [{"content": None, "refusal": "Never."}, {"content": [{"type": "refusal", "refusal": "Nor now."}]}]
+    body = {
+        "messages": [*({"role": "assistant", **refusal} for refusal in refusals), {"role": "user", "content": "a"}],
+        "tools": tools,
+        "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}},
+        "reasoning_effort": "none",
+        "parallel_tool_calls": False,
+    }
+    with fake_model(context=1024, template=template) as model, hosted(model) as url:
+        (call,) = httpx.post(url + CHAT, json=body).json()["choices"][0]["message"]["tool_calls"]
+        seen = last_view(model)
+    assert call["function"]["name"] == "second" and "first" not in seen
+    assert seen.startswith("none False") and "Never." in seen and "Nor now." in seen
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,12 @@
 import argparse
 import io
 import os
+import signal
 import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 import unspool
@@ -49,13 +52,35 @@ def _run(words: list[str]) -> int:
     return 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
+def _prepare_streams() -> None:
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is None:  # the shell closed it
+            setattr(sys, name, open(os.devnull, "w", encoding="utf-8"))  # noqa: SIM115
+        elif isinstance(stream, io.TextIOWrapper):
             # A file or a pipe gets UTF-8, since the locale's encoding would turn most scripts into question marks.
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="replace")
+
+
+@contextmanager
+def _orderly_end() -> Iterator[None]:
+    """Let `kill` and a closed terminal unwind as Ctrl-C does, so that scratch files go and chats are stored."""
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    in_charge = threading.current_thread() is threading.main_thread()
+    ours = [number for number in endings if in_charge and signal.getsignal(number) is signal.SIG_DFL]
+    for number in ours:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
-        with warnings.catch_warnings():
+        yield
+    finally:
+        for number in ours:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    _prepare_streams()
+    try:
+        with warnings.catch_warnings(), _orderly_end():
             warnings.showwarning = lambda message, *_, **__: terminal.note(f"Warning: {message}")
             status = _run(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()

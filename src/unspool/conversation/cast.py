@@ -24,6 +24,10 @@ _CARD_FIELDS = {
     "mes_example": "Examples of how {{{{char}}}} talks:\n{}",
     "post_history_instructions": "{}",
 }
+_TOML_HINTS = {
+    "twice|overwrite": ". Give each character its own name.",
+    "table declaration|character for a key": '. Put quotes around a name with spaces or accents: [characters."Zoë"].',
+}
 
 
 def checked_name(name: object) -> str:
@@ -134,5 +138,5 @@ def read_cast(path: files.StrPath) -> tuple[list[Character], dict[str, Any]]:
             raise InputError("it has no characters. Add a table such as [characters.Ada] with a description.")
         return parse_cast(cast, folder), document
     except InputError as error:
-        twice = ". Give each character its own name." if re.search(r"TOML.*(twice|overwrite)", str(error)) else ""
-        raise InputError(f"{path}: {error}{twice}") from None
+        hint = next((hint for sign, hint in _TOML_HINTS.items() if re.search(f"TOML.*({sign})", str(error))), "")
+        raise InputError(f"{path}: {error}{hint}") from None

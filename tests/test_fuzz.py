@@ -1,0 +1,247 @@
+"""Whatever a file or a request holds, it is used or refused in words. With --full, each reader gets 30 times more."""
+
+import json
+import random
+import tomllib
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tomli_w
+from starlette.testclient import TestClient
+
+import unspool
+from tests.support.fake import fake_model
+from tests.support.mutate import altered, damaged
+from unspool import Sampler, UnspoolError
+from unspool.backends.llamacpp.header import read_header
+from unspool.cli import slash
+from unspool.cli.dialogue import Dialogue
+from unspool.cli.prompts import read_requests
+from unspool.conversation.cast import read_cast
+from unspool.hub import convert
+from unspool.sampling import exchange, presets
+from unspool.server.app import create_app
+from unspool.tuning.cases import read_cases
+
+SAMPLES = Path(__file__).parent / "samples"
+CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
+TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "d",
+        "parameters": {"properties": {"a": {"enum": [1]}}, "required": ["a"]},
+    },
+}
+MESSAGES = [
+    {"role": "system", "content": "Rules", "pinned": True},
+    {"role": "user", "name": "Kim", "content": [{"type": "text", "text": "Hi"}], "images": []},
+    {"role": "assistant", "content": None, "reasoning": "Hm", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": "c", "content": "1"},
+]
+OPTIONS = {"top_k": 3, "stop": ["x"], "logit_bias": {"97": 1}, "dry_multiplier": 1, "dry_sequence_breakers": ["a"]}
+CARD = {"spec": "chara_card_v3", "data": {"name": "Ada", "nickname": "A", "description": "{{user}}", "first_mes": "Hi"}}
+CAST = {
+    "order": "mention", "user": "Kim", "scenario": "s", "recall": 50, "template_options": {"a": 1}, "preset": "p.toml",
+    "characters": {"Ada": {"card": "ada.json", "greeting": "Hi", **OPTIONS}, "Bo": "A poet."},
+}  # fmt: skip
+
+
+@pytest.fixture
+def fuzz(size, tmp_path, home):
+    """Hand `use` a file with each of `seeds`, which must work, and then with damaged forms of them."""
+
+    def fuzz(use, seeds, name="sample", dumps=json.dumps, rounds=150):
+        chance, path, refused = random.Random(0), tmp_path / name, 0
+        written = [seed if isinstance(seed, bytes) else dumps(seed).encode() for seed in seeds]
+        for number in range(len(seeds) + size(small=rounds, full=30 * rounds)):
+            seed, data = seeds[number % len(seeds)], written[number % len(seeds)]
+            if number >= len(seeds):
+                data = damaged(data, chance)
+                if not isinstance(seed, bytes) and chance.random() < 0.8:
+                    with suppress(TypeError, AttributeError, UnicodeError):  # what TOML cannot hold
+                        data = dumps(altered(seed, chance)).encode()
+            path.write_bytes(data)
+            try:
+                with warnings.catch_warnings(action="ignore", category=unspool.UnspoolWarning):
+                    use(path)
+            except UnspoolError:
+                if number < len(seeds):
+                    raise
+                refused += 1
+            except Exception as error:
+                error.add_note(f"The input was {data!r:.2000}")
+                raise
+        assert refused
+
+    return fuzz
+
+
+@pytest.fixture(scope="module")
+def model():
+    with fake_model(context=1024, defaults={"max_tokens": 2}) as model:
+        yield model
+
+
+def test_gguf_headers(fuzz, tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "seed", "llama")
+    writer.add_custom_alignment(32)
+    writer.add_uint16("split.count", 1)
+    writer.add_head_count([4, 2])
+    writer.add_embedding_length(64)
+    writer.add_token_list(["a", "b"])
+    writer.add_tensor("weights", np.zeros((2, 2), np.float32))
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    fuzz(lambda path: read_header(path).cell_bytes, [(tmp_path / "seed").read_bytes()], rounds=1000)
+
+
+def test_cases_and_prompts(fuzz):
+    def use(path):
+        with suppress(UnspoolError):
+            read_requests(str(path))
+        for case in read_cases(path):
+            assert case.text.encode() and isinstance(case.speakers, list)
+
+    rows = [{"prompt": "A: a\nB:", "top_k": 3, "id": 1}, {"messages": MESSAGES, "references": ["r"]}]
+    table = b'Title\nPrompt;Reference;top_p\n"a\n""b""";r;0,5\n\nc;;\n'
+    fuzz(use, [rows, {"cases": rows}, table, table.decode().replace(";", "\t").encode("utf-16")], rounds=400)
+
+
+def test_presets(fuzz, model):
+    def use(path):
+        sampler = Sampler.load(path)
+        assert presets.loads(presets.dumps(sampler)) == sampler
+        assert all(sampler.export(tool) for tool in exchange.TOOLS)
+        model.generate("a", sampler=sampler).wait()
+
+    rich = Sampler.from_options(
+        **{k: v for k, v in OPTIONS.items() if k != "stop"}, dynatemp_range=0.5, repeat_penalty=2
+    )
+    with warnings.catch_warnings(action="ignore"):
+        texts = {tool: rich.export(tool) for tool in exchange.TOOLS}
+    fuzz(use, [json.loads(text) if text[0] == "{" else text.encode() for text in texts.values()], rounds=300)
+    fuzz(use, [tomllib.loads(presets.dumps(rich)), {"top_k": 1, "logit_bias": {"5": 1}}], dumps=tomli_w.dumps)
+
+
+def test_saved_chats_and_rooms(fuzz, model, tmp_path):
+    def use_chat(path):
+        chat = model.load_chat(path, store=store, max_tokens=2)
+        chat.send("a").wait()
+        chat.save(path)
+
+    def use_room(path):
+        room = model.load_room(path, store=store, max_tokens=2)
+        room.next().wait()
+        room.save(path)
+
+    options = {**OPTIONS, "stages": presets.describe(Sampler.from_options(top_p=0.9, logit_bias={5: 1}))}
+    chat = {
+        "version": 1,
+        "messages": MESSAGES,
+        "tools": [TOOL],
+        "options": options,
+        "recall": True,
+        "template_options": {"a": 1},
+    }
+    room = model.room({"Ada": {"description": "a", "top_k": 2}, "Bo": "b"})
+    room.say("Kim", "Hi")
+    room.next()
+    room.save(tmp_path / "room")
+    with unspool.Store(":memory:") as store:
+        fuzz(use_chat, [chat, MESSAGES])
+        fuzz(use_room, [json.loads((tmp_path / "room").read_text())])
+
+
+def test_stores(fuzz, model):
+    def use(path):
+        with unspool.Store(path) as store:
+            store.search("привет")
+            for summary in store.summaries():
+                model.resume(store, summary.id, keep_storing=False)
+
+    whole = (SAMPLES / "store-1.sqlite3").read_bytes()
+    fuzz(use, [whole])
+
+
+def test_casts_and_cards(fuzz, model, tmp_path):
+    def use(path):
+        read_cast(path)
+        model.room(path).next(max_tokens=2).wait()
+
+    (tmp_path / "ada.json").write_text(json.dumps(CARD))
+    (tmp_path / "p.toml").write_text("top_k = 2")
+    fuzz(use, [CAST], "cast.toml", tomli_w.dumps)
+    fuzz(use, [CARD], "card.json")
+
+
+def test_slash_commands(fuzz, model, tmp_path, monkeypatch):
+    def use(path):
+        chat = model.chat(messages=[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
+        if command := slash.parse(path.read_bytes().decode(errors="replace")):
+            slash.run(Dialogue(model, chat), *command)
+            chat.send("a", max_tokens=2).wait()
+
+    monkeypatch.chdir(tmp_path)
+    fuzz(
+        use, [b"/set logit_bias 97=1", b"/set top-k=3", b"/set stop 'a b' c", b"/edit 1 a", b"/pin 0", b"/set regex a+"]
+    )
+
+
+def test_request_bodies(fuzz, model):
+    def use(path, route):
+        response = client.post(route, content=path.read_bytes())
+        assert response.status_code < 500, response.text
+        if response.status_code != 200:
+            raise UnspoolError(response.json()["error"]["message"])
+
+    shared = {
+        "model": "m",
+        "max_tokens": 2,
+        "n": 2,
+        "seed": 1,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **OPTIONS,
+    }
+    chat = {
+        "messages": MESSAGES,
+        "tools": [TOOL],
+        "tool_choice": TOOL,
+        "logprobs": True,
+        "top_logprobs": 1,
+        "template_options": {"a": 1},
+    }
+    shaped = {
+        "messages": MESSAGES[:2],
+        "response_format": {"type": "json_schema", "json_schema": {"schema": TOOL["function"]["parameters"]}},
+    }
+    turn = {
+        "text": "a",
+        "system": "s",
+        "cast": [{"name": "A", "description": "d"}],
+        "order": "random",
+        "options": OPTIONS,
+        "id": 0,
+        "index": 0,
+    }
+    seeds = {
+        "/v1/chat/completions": [shared | chat, shaped],
+        "/v1/completions": [shared | {"prompt": ["a", "b"], "logprobs": 1, "suffix": "", "best_of": 1}, {"prompt": [1], "echo": True}],
+        "/page/turn": [turn, {"id": 1, "action": "edit", "index": 0, "text": "a"}],
+    }  # fmt: skip
+    with TestClient(create_app(model), base_url="http://127.0.0.1") as client:
+        for route, bodies in seeds.items():
+            fuzz(lambda path, route=route: use(path, route), bodies, rounds=100)
+
+
+@pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"])
+def test_checkpoints(fuzz, tiny_folder, tmp_path, file):
+    for source in tiny_folder.iterdir():
+        (tmp_path / source.name).write_bytes(source.read_bytes())
+    seed = json.loads((tiny_folder / file).read_text())
+    fuzz(lambda path: convert.convert(tmp_path, "tiny", "F32", tmp_path / "out.gguf"), [seed], file, rounds=15)
