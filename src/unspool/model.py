@@ -14,6 +14,7 @@ from unspool.conversation.chat import Chat
 from unspool.conversation.journal import Journal
 from unspool.conversation.message import Message, checked_text, parse_messages
 from unspool.conversation.room import Room, saved_arguments
+from unspool.conversation.sequels import Sequels
 from unspool.conversation.store import Store
 from unspool.engine.loop import Stats
 from unspool.errors import InputError
@@ -39,6 +40,7 @@ class Model:
         """What to give `load` to get it again."""
         self.runtime = Runtime(backend, defaults or {}, template, draft_model)
         self._bookmarks = Bookmarks()
+        self._sequels = Sequels(self.runtime)
 
     def __enter__(self) -> Self:
         return self
@@ -99,7 +101,7 @@ class Model:
         runtime = self.runtime
         chosen = runtime.options(request_options.checked(options))
         started = [(runtime.plain_prompt(prompt, chosen), runtime.new_reply(chosen)) for prompt in prompts]
-        runtime.engine.submit([runtime.job(prompt, chosen, reply) for prompt, reply in started])
+        runtime.engine.submit([self._sequels.job(prompt, chosen, reply) for prompt, reply in started])
         return [reply for _, reply in started]
 
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:

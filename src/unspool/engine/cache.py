@@ -47,7 +47,7 @@ class Match(NamedTuple):
     length: int
 
 
-def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:
+def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
     """In doubling strides, since most pairs differ at once and lists compare quickly."""
     length, stride, end = 0, 8, min(len(first), len(second))
     while stride and length < end:
