@@ -11,6 +11,7 @@ from unspool.backends.settings import Settings
 from unspool.params import params_of
 from unspool.sampling.stage import STAGES
 from unspool.server.app import create_app
+from unspool.spellings import ALIASES
 from unspool.tuning.plan import Plan
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +22,7 @@ def _table(declared):
     lines = ["| option | default | |", "| --- | --- | --- |"]
     for name, one in declared.items():
         default = options.DEFAULTS.get(name, one.unset)
-        others = ", ".join(f"`{alias}`" for alias, target in options.ALIASES.items() if target == name)
+        others = ", ".join(f"`{alias}`" for alias, target in ALIASES.items() if target == name)
         notes = [
             one.help,
             f"One of {', '.join(one.choices)}." if one.choices else "",
@@ -65,8 +66,7 @@ def _signature(name, thing):
 
 def public_names():
     names = {
-        f"option {name}"
-        for name in [*options.request_options(), *options.ALIASES, *params_of(Settings), *params_of(Plan)]
+        f"option {name}" for name in [*options.request_options(), *ALIASES, *params_of(Settings), *params_of(Plan)]
     }
     for module in (unspool, sampling, unspool.tuning):
         for name in module.__all__:

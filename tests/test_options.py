@@ -37,6 +37,11 @@ def test_other_spellings_and_habits():
     assert set(options.ALIASES.values()) <= {*options.request_options(), *options.params_of(options.Settings)}
 
 
+def test_a_batch_of_one_and_a_list_of_processors_as_transformers_scripts_have_them():
+    processors = [lambda input_ids, logits: only(input_ids[-1], len(logits))]
+    assert fake_model().generate(np.array([[97, 98]]), logits_processor=processors, max_new_tokens=2).text == "bb"
+
+
 def test_a_fresh_seed_is_reported_and_repeats_the_reply():
     model = fake_model()
     first, second = model.generate("a", seed=-1), model.generate("a")
@@ -65,6 +70,7 @@ def test_a_fresh_seed_is_reported_and_repeats_the_reply():
         ({"regex": "a", "choices": ["a"]}, "cannot both"),
         ({"beams": 2, "n": 3}, "Raise beams"),
         ({"n_ctx": 9}, "unspool.load"),
+        ({"stream": True}, "iterate over it"),
     ],
 )
 def test_a_bad_option_is_refused_at_once(given, said):

@@ -128,6 +128,8 @@ class Model:
         With `recall`, turns that left the window come back when a message bears on them; a number is their
         budget in tokens. With a `store`, each message is kept there as it ends. `tools` are in OpenAI's form.
         """
+        if isinstance(system, list):
+            raise InputError("The first argument of chat is the system prompt. Pass a history as messages=.")
         history = parse_messages(() if messages is None else messages)
         if system is not None:  # takes the place of the history's own
             rest = history[1:] if history and history[0].role == "system" else history

@@ -15,24 +15,10 @@ from unspool.sampling.constraints import parse_schema
 from unspool.sampling.sampler import ORDERS
 from unspool.sampling.stage import stage_options
 from unspool.sampling.transforms import Transform, parse_transforms
+from unspool.spellings import ALIASES, INSTEAD
 
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
-
-ALIASES = {
-    "max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens", "n_predict": "max_tokens",
-    "num_predict": "max_tokens", "min_new_tokens": "min_tokens", "n_keep": "keep", "num_keep": "keep",
-    "temp": "temperature", "typical": "typical_p", "tfs": "tfs_z", "nsigma": "top_n_sigma", "top_nsigma": "top_n_sigma",
-    "repetition_penalty": "repeat_penalty", "rep_pen": "repeat_penalty", "last_n_tokens": "repeat_last_n",
-    "last_n_tokens_size": "repeat_last_n", "penalty_last_n": "repeat_last_n", "penalize_nl": "penalize_all",
-    "mirostat_mode": "mirostat", "dynatemp_exp": "dynatemp_exponent", "stop_strings": "stop", "stop_sequences": "stop",
-    "num_beams": "beams", "num_return_sequences": "n", "banned_strings": "banned", "banned_phrases": "banned",
-    "bad_words": "banned", "schema": "json_schema", "top_logprobs": "logprobs", "transforms": "transform",
-    "context_length": "context", "n_ctx": "context", "num_ctx": "context", "ctx_size": "context",
-    "n_batch": "batch_size", "n_threads": "threads", "num_thread": "threads", "n_gpu_layers": "gpu_layers",
-    "num_gpu": "gpu_layers", "flash_attn": "flash_attention",
-}  # fmt: skip
-"""Other tools' spellings."""
 
 
 def _sampler(value: Any) -> Sampler:
@@ -136,6 +122,8 @@ def checked(given: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in canonical(given).items():
         if name in params_of(Settings):
             raise OptionError(f"{name} is fixed when a model is loaded. Pass it to unspool.load.")
+        if name not in known and name in INSTEAD:
+            raise OptionError(f"{name} is not an option here. {INSTEAD[name]}")
         if name not in known:
             raise OptionError(f"Unknown option {name!r}.{suggest(name, [*known, *params_of(Settings), *ALIASES])}")
         layer[name] = known[name].check(name, value)

@@ -77,6 +77,8 @@ class Runtime:
         try:
             if isinstance(tokens, str | bytes | Mapping | set):
                 raise TypeError
+            if len(getattr(tokens, "shape", ())) == 2 and len(tokens) == 1:  # a tokenizer's batch of one
+                tokens = tokens[0]
             ids = [operator.index(token) for token in (tokens.tolist() if hasattr(tokens, "tolist") else tokens)]
         except TypeError:
             raise InputError(

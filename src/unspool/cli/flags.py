@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from unspool import files
 from unspool.errors import InputError, OptionError
 from unspool.params import Param, params_of
+from unspool.spellings import ALIASES
 
 if TYPE_CHECKING:
     from unspool.model import Model
@@ -61,7 +62,7 @@ def from_text(name: str, declared: Param, texts: list[str]) -> Any:
 
 
 def add_group(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Param]) -> None:
-    from unspool.options import ALIASES, DEFAULTS
+    from unspool.options import DEFAULTS
 
     group = parser.add_argument_group(title)
     for name, declared in options.items():

@@ -6,7 +6,8 @@ from typing import Any
 from unspool import files, tables
 from unspool.cli import flags
 from unspool.errors import InputError, UnspoolWarning, suggest
-from unspool.options import ALIASES, checked, request_options
+from unspool.options import checked, request_options
+from unspool.spellings import ALIASES
 
 OWN_KEYS = {"prompt", "messages", "id"}
 

@@ -11,8 +11,9 @@ from unspool.conversation.room import Room
 from unspool.errors import InputError, OptionError, suggest
 from unspool.images import Image
 from unspool.model import Model
-from unspool.options import ALIASES, request_options
+from unspool.options import request_options
 from unspool.reply import Reply
+from unspool.spellings import ALIASES
 
 
 class Dialogue(Protocol):
@@ -147,15 +148,8 @@ def _context(dialogue: Dialogue, rest: str) -> None:
     skipped = set(outside[_LISTED // 2 : -_LISTED // 2])
     rows: list[tuple[object, ...]] = []
     for at, message in enumerate(messages):
-        state = (
-            "pinned"
-            if message.get("pinned")
-            else "seen"
-            if at in visible
-            else "recalled"
-            if at in recalled
-            else "outside"
-        )
+        state = "seen" if at in visible else "recalled" if at in recalled else "outside"
+        state = "pinned" if message.get("pinned") else state
         if at not in skipped:
             rows.append((at, state, message.get("name", message["role"]), terminal.shorten(message["content"], 55)))
         elif at == outside[_LISTED // 2]:

@@ -7,8 +7,8 @@ from typing import Any
 from unspool import plugins, tuning
 from unspool.cli import flags, terminal
 from unspool.errors import OptionError
-from unspool.options import ALIASES
 from unspool.params import params_of
+from unspool.spellings import ALIASES
 from unspool.tuning.cases import SHIPPED
 from unspool.tuning.metrics import NAMES
 from unspool.tuning.plan import Plan

@@ -5,11 +5,11 @@ That is how a story grows, and how front ends that apply the template themselves
 
 import threading
 from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from unspool.engine.cache import Owner, common_prefix
+from unspool.engine.cache import Owner
 from unspool.engine.generation import Generation, Outcome
+from unspool.engine.tokens import common_prefix, spelt
 from unspool.options import Options
 from unspool.reply import Reply
 from unspool.runtime import Prompt, Runtime
@@ -19,11 +19,6 @@ _MOST = 64
 _LEAST_SHARED = 32  # tokens
 _SEAM = 4  # tokens at a prompt's end that may be split differently once the reply follows them
 _QUOTED = 24  # characters of the reply that a sequel must have; clients trim its end
-
-
-def _spelt(tokens: Iterable[int]) -> str:
-    """One character a token, since strings can be searched."""
-    return "".join(map(chr, tokens))
 
 
 @dataclass(frozen=True)
@@ -47,32 +42,32 @@ class Sequels:
         single = options.n == options.beams == 1 and options.overflow == "slide"
         if not single or options.exact or options.reproducible or prompt.total < _LEAST_SHARED + _SEAM:
             return self._runtime.job(prompt, options, reply)
-        spelt = _spelt(prompt.tokens)
+        new = spelt(prompt.tokens)
         with self._lock:
             endings = list(reversed(self._endings))
-        prompt = next(filter(None, (self._following(ending, prompt, spelt) for ending in endings)), prompt)
+        prompt = next(filter(None, (self._following(ending, prompt, new) for ending in endings)), prompt)
         job = self._runtime.job(prompt, options, reply)
         owners = [sequence.owner for sequence in job.sequences]
-        reply.feed.before_done = lambda outcome: self._remember(owners[0], spelt, outcome) if owners else None
+        reply.feed.before_done = lambda outcome: self._remember(owners[0], new, outcome) if owners else None
         return job
 
-    def _remember(self, owner: Owner, spelt: str, outcome: Outcome | None) -> None:
+    def _remember(self, owner: Owner, new: str, outcome: Outcome | None) -> None:
         if outcome is not None and (said := outcome.choices[0].text.strip()[:_QUOTED]):
             pinned, dropped = outcome.window.pinned, outcome.window.dropped
-            rest = spelt[pinned + dropped : -_SEAM]
+            rest = new[pinned + dropped : -_SEAM]
             if len(rest) >= _LEAST_SHARED:
                 with self._lock:
-                    self._endings.append(_Ending(owner, spelt[:pinned] + rest, pinned, dropped, said))
+                    self._endings.append(_Ending(owner, new[:pinned] + rest, pinned, dropped, said))
 
-    def _following(self, ending: _Ending, prompt: Prompt, spelt: str) -> Prompt | None:
+    def _following(self, ending: _Ending, prompt: Prompt, new: str) -> Prompt | None:
         """The prompt as the ending's cells hold it, whether it has come whole or with its oldest lines trimmed."""
         old, tokens, pinned, dropped = ending.in_view, prompt.tokens, prompt.window.pinned, ending.dropped
-        if not spelt.startswith(old[:pinned]):
+        if not new.startswith(old[:pinned]):
             return None
-        if (ending.pinned == pinned or not dropped) and spelt.startswith(old[pinned:], pinned + dropped):
+        if (ending.pinned == pinned or not dropped) and new.startswith(old[pinned:], pinned + dropped):
             end, window = dropped + len(old), replace(prompt.window, dropped=dropped)
             tokens = tokens[:pinned] + tokens[pinned + dropped :]
-        elif (gap := self._trimmed(old, spelt)) is not None:
+        elif (gap := self._trimmed(old, new)) is not None:
             end, window = len(old) - len(gap), Window((Part(gap.start, True), Part(len(gap), False)), stale=1)
             tokens = [*map(ord, old[: gap.stop]), *tokens[gap.start :]]
         else:

@@ -8,6 +8,7 @@ import numpy as np
 
 from unspool.backends.base import Backend
 from unspool.engine.cells import NO_CELLS, CellIds, Cells
+from unspool.engine.tokens import common_prefix
 from unspool.window.policy import Cut
 
 _WORTH_PARKING = 32  # tokens, for a slot that no conversation will come back to
@@ -45,18 +46,6 @@ class Slot:
 class Match(NamedTuple):
     slot: Slot | None
     length: int
-
-
-def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
-    """In doubling strides, since most pairs differ at once and lists compare quickly."""
-    length, stride, end = 0, 8, min(len(first), len(second))
-    while stride and length < end:
-        stop = min(length + stride, end)
-        if first[length:stop] == second[length:stop]:
-            length, stride = stop, stride * 2
-        else:
-            end, stride = stop - 1, (stop - length) // 2
-    return length
 
 
 class Cache:
@@ -242,9 +231,8 @@ class Cache:
 
     def _unshare(self, slot: Slot) -> bool:
         assert slot.id is not None
-        if self.cells.outside(other.cells for other in self.slots if other.busy and other is not slot) < len(
-            slot.tokens
-        ):
+        room = self.cells.outside(other.cells for other in self.slots if other.busy and other is not slot)
+        if room < len(slot.tokens):
             return False
         state, tokens, exact = self.backend.save(slot.id), slot.tokens, slot.exact
         self.truncate(slot, 0)

@@ -4,7 +4,7 @@ import time
 from typing import NamedTuple
 
 from unspool.backends.base import Backend, Chunk
-from unspool.engine.cache import common_prefix
+from unspool.engine.tokens import common_prefix, spelt
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.draw import draw
 
@@ -12,11 +12,6 @@ LONGEST_MATCH = 12  # tokens; a longer one is no better a sign
 _TRIED = (LONGEST_MATCH, 8, 5, 3, 2)
 _SHORTEST_IN_REPLIES = 5
 _SEARCHED = 2**14  # tokens of a sequence, and of earlier replies
-
-
-def _text(tokens: list[int]) -> str:
-    """One character a token, since Python searches strings quickly."""
-    return "".join(chr(token) if 0 <= token < 0x110000 else "\0" for token in tokens)
 
 
 class Guess(NamedTuple):
@@ -32,22 +27,22 @@ class Replies:
         self.text = ""
 
     def add(self, tokens: list[int]) -> None:
-        self.text = (self.text + _text(tokens[-_SEARCHED:]))[-_SEARCHED:]
+        self.text = (self.text + spelt(tokens[-_SEARCHED:]))[-_SEARCHED:]
 
 
 class Lookup:
     """Guesses that one sequence goes on as it did the last time it ended like this."""
 
     def __init__(self, prompt: list[int], replies: Replies) -> None:
-        self._prompt = _text(prompt[-_SEARCHED:])
+        self._prompt = spelt(prompt[-_SEARCHED:])
         self._replies = replies
         self._reply = ""
         self._source, self._at, self._match = "", 0, 0
 
     def guess(self, reply: list[int], count: int) -> Guess:
-        new = _text(reply[len(self._reply) :])
+        new = spelt(reply[len(self._reply) :])
         if len(new) != 1:  # it went back, or has only just come into view
-            self._reply, self._match = _text(reply), 0
+            self._reply, self._match = spelt(reply), 0
         else:
             self._reply += new
             followed = self._match and self._source[self._at : self._at + 1] == new

@@ -1,8 +1,9 @@
 """Decide what the next batch holds. Older jobs come first; younger ones wait, or give their cells back."""
 
 from unspool.backends.base import Chunk
-from unspool.engine.cache import Cache, Match, common_prefix
+from unspool.engine.cache import Cache, Match
 from unspool.engine.sequence import Job, Sequence
+from unspool.engine.tokens import common_prefix
 from unspool.window.policy import Cut, Window, slide
 
 _WORTH_WAITING = 4  # tokens that another sequence is about to compute anyway

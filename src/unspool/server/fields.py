@@ -14,6 +14,7 @@ from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.server import limits
 from unspool.server.limits import Refusal
+from unspool.spellings import ALIASES
 
 
 class Body(BaseModel):
@@ -126,7 +127,7 @@ def options_of(
     options: dict[str, Any] = {}
     ignored = []
     for field, value in fields.items():
-        name = request_options.ALIASES.get(field, field)
+        name = ALIASES.get(field, field)
         if value is None or field in _HARMLESS:
             continue
         if (

@@ -17,8 +17,8 @@ from unspool.conversation.store import Store
 from unspool.errors import InputError
 from unspool.reply import Reply
 from unspool.sampling.report import Odds, TokenReport
-from unspool.sampling.stage import STAGES, keywords_of, stage_options
 from unspool.server import fields, limits
+from unspool.server.controls import controls
 from unspool.server.limits import Json
 from unspool.server.service import Events, Exchange, Service
 
@@ -132,42 +132,6 @@ def _odds(report: TokenReport) -> dict[str, Any]:
     return {**plain(report), "top": list(map(plain, report.top)), "stages": report.stages}
 
 
-def _controls(service: Service) -> list[dict[str, Any]]:
-    """A slider for each keyword that declares a range worth trying, under its stage."""
-    declared, current = stage_options(), service.model.runtime.options().sampler.options()
-    listed: set[str] = set()
-    groups = []
-    for stage in sorted(
-        STAGES.values(), key=lambda stage: (not keywords_of(stage).keys() & current.keys(), stage.rank)
-    ):
-        sliders = []
-        for name in (name for name in keywords_of(stage) if name not in listed):
-            one, value = declared[name], current.get(name, declared[name].unset)
-            span = one.search or ((one.low, one.high) if one.kind is int and one.high is not None else None)
-            if span is not None:
-                ends: list[Any] = [
-                    *span,
-                    value,
-                    *([one.off] if one.is_switch else []),
-                    *([0] if name == "temperature" else []),
-                ]
-                sliders.append(
-                    {
-                        "name": name,
-                        "help": one.help,
-                        "value": value,
-                        "default": one.unset,
-                        "low": min(ends),
-                        "high": max(ends),
-                        "whole": one.kind is int,
-                    }
-                )
-        listed |= set(keywords_of(stage))
-        if sliders:
-            groups.append({"stage": stage.__name__, "sliders": sliders})
-    return groups
-
-
 def router(service: Service, store: Store) -> APIRouter:
     routes, shelf = APIRouter(prefix="/page", include_in_schema=False), Shelf(service, store)
 
@@ -178,7 +142,7 @@ def router(service: Service, store: Store) -> APIRouter:
             for name, s in service.presets.items()
         }
         model = service.model
-        return Json({"model": model.name, "context": model.context, "controls": _controls(service), "presets": presets})
+        return Json({"model": model.name, "context": model.context, "controls": controls(model), "presets": presets})
 
     @routes.get("/chats")
     def chats() -> Response:

@@ -1,6 +1,5 @@
 """BERTScore (Zhang et al., 2020): match each token of one text to its nearest in the other."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+from unspool.backends.transformers.quiet import quietly
 from unspool.errors import ModelError, OptionError
 from unspool.hub import kinds, names, resolve
 
@@ -58,17 +58,14 @@ class BertScore:
         depth = config.get("num_hidden_layers") or config.get("n_layers") or layer
         if not 0 < layer <= depth:
             raise OptionError(f"scorer_layer must be from 1 to {depth} for {scorer}, not {layer}.")
-        verbosity = transformers.logging.get_verbosity()
-        transformers.logging.set_verbosity(logging.ERROR)  # or it lists the layers that are left out on purpose
         try:
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._model = transformers.AutoModel.from_pretrained(
-                folder, num_hidden_layers=layer, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
-            ).eval()
+            with quietly():  # or it lists the layers that are left out on purpose
+                self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                self._model = transformers.AutoModel.from_pretrained(
+                    folder, num_hidden_layers=layer, use_safetensors=True, trust_remote_code=False, dtype=torch.float32
+                ).eval()
         except (OSError, ValueError, TypeError) as error:
             raise ModelError(f"The encoder {scorer} cannot be loaded: {error}") from error
-        finally:
-            transformers.logging.set_verbosity(verbosity)
         self._window = min(self._tokenizer.model_max_length, 512, config.get("max_position_embeddings", 512)) - 2
         self._references: dict[str, _Embedded] = {}
         self._documents = len(idf_from or ())

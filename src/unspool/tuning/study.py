@@ -93,9 +93,8 @@ def require_same(study: optuna.Study, experiment: Mapping[str, str], folder: Pat
     """Scores from different experiments must never be mixed."""
     stored = study.user_attrs.get("experiment")
     changed = [what for what, value in experiment.items() if stored and stored.get(what) != value]
-    if (changed and any(trial.state != "failed" for trial in trials_of(study))) or len(study.directions) != int(
-        experiment["objectives"]
-    ):
+    has_scores = any(trial.state != "failed" for trial in trials_of(study))
+    if (changed and has_scores) or len(study.directions) != int(experiment["objectives"]):
         raise InputError(
             f"The study in {folder} was made with other {' and '.join(changed) or 'metrics'}, "
             "and its scores would not compare. Choose another --out, or go back to what it was made with."

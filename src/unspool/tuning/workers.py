@@ -73,13 +73,10 @@ class Cluster(Here):
             self.close()
             raise BackendError(f"No node of the cluster has {self._cores} CPUs. Add a worker, or lower --threads.")
         gpus = int(all(node["Resources"].get("GPU") for node in self._ray.nodes() if node["Resources"].get("CPU")))
-        self._task = self._ray.remote(num_cpus=self._cores, num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(
-            _on_worker
-        )
-        self._study, self._recipe = (
-            os.urandom(8).hex(),
-            replace(recipe, settings={**recipe.settings, "threads": self._cores}),
-        )
+        remote = self._ray.remote(num_cpus=self._cores, num_gpus=gpus, max_retries=_RETRIES, max_calls=0)
+        self._task = remote(_on_worker)
+        self._study = os.urandom(8).hex()
+        self._recipe = replace(recipe, settings={**recipe.settings, "threads": self._cores})
         self.capacity = max(1, sum(int(size) // self._cores for size in sizes))
 
     def start(self, method: str, *arguments: Any) -> Any:

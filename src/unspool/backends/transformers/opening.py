@@ -11,6 +11,7 @@ from unspool import machine
 from unspool.backends.base import Backend, Info
 from unspool.backends.settings import Settings, size_pool
 from unspool.backends.transformers.backend import KeyValueBackend, StatefulBackend
+from unspool.backends.transformers.quiet import quietly
 from unspool.backends.transformers.tokenizer import TransformersTokenizer
 from unspool.backends.transformers.traits import examine
 from unspool.errors import ModelError, OptionError
@@ -28,14 +29,15 @@ def open_folder(folder: Path, settings: Settings) -> Backend:
     common = {"trust_remote_code": settings.trust_remote_code, "local_files_only": True}
     causal: Any = transformers.AutoModelForCausalLM
     try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **common)
-        model, report = causal.from_pretrained(
-            folder,
-            use_safetensors=True,
-            dtype=torch.float32 if device == "cpu" else "auto",  # 16 bits are slow on most CPUs
-            output_loading_info=True,
-            **common,
-        )
+        with quietly():
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **common)
+            model, report = causal.from_pretrained(
+                folder,
+                use_safetensors=True,
+                dtype=torch.float32 if device == "cpu" else "auto",  # 16 bits are slow on most CPUs
+                output_loading_info=True,
+                **common,
+            )
         model.to(device)
     except Exception as error:  # transformers raises many kinds
         reason = (str(error).strip() or type(error).__name__).splitlines()[0]
