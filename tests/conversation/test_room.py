@@ -86,10 +86,10 @@ def test_a_reply_ends_where_another_line_would_start(rest):
     assert fake_model(saying("Yes." + rest), context=256).room(CAST).next("Ada").text == "Yes."
 
 
-@pytest.mark.parametrize("said", ["Bo: hello", "\t\n Ada: hello"])
+@pytest.mark.parametrize("said", ["Bo: hello", "\t\n Ada: hello", "(Go on.)"])
 def test_a_reply_cannot_open_with_a_label(said):
     reply = fake_model(saying(said), context=256).room(CAST, seed=0).next("Ada", max_tokens=12)
-    assert reply.text and not reply.text.startswith(("Bo:", "Ada:"))
+    assert reply.text and not reply.text.startswith(("Bo:", "Ada:", "(Go on.)"))
 
 
 def test_sampling_goes_call_then_character_then_room():

@@ -1,6 +1,7 @@
 """The terminal's loop for a chat or a room: open or resume it, read a line, stream the reply."""
 
 import argparse
+import itertools
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -111,11 +112,11 @@ class Dialogue:
 
     def stream(self, reply: Reply) -> bool:
         """Show a reply. Returns False if Ctrl-C stopped it."""
-        indent = "\n    " if isinstance(self.talk, Room) else "\n"  # so that no text can pass for a speaker's label
+        indent = "    " * isinstance(self.talk, Room)  # so that no text can pass for a speaker's label
+        wrapper = terminal.wrapper(indent)
         try:
-            terminal.show(f"{reply.speaker}: " if reply.speaker else "", end="")
-            for piece in reply:
-                terminal.show(piece.replace("\n", indent), end="")
+            for piece in itertools.chain([f"{reply.speaker}: " if reply.speaker else ""], reply):
+                print(wrapper(terminal.inert(piece)), end="", flush=True)
         except KeyboardInterrupt:
             reply.cancel()
             if not self.interactive:
@@ -123,6 +124,8 @@ class Dialogue:
         finally:
             print(flush=True)
         notes = ["stopped"] * (reply.finish_reason == "cancelled")
+        if reply.finish_reason == "length" and self.interactive and isinstance(self.talk, Chat):
+            notes.append("cut short; /continue goes on")
         if reply.recalled:
             notes.append("recalled message " + ", ".join(map(str, reply.recalled)))
         if (dropped := reply.usage.dropped_tokens) > self._dropped:

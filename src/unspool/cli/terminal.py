@@ -3,8 +3,9 @@
 import argparse
 import os
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NoReturn
 
 from unspool.errors import suggest
@@ -30,8 +31,17 @@ def error(problem: object) -> None:
     print(_styled(f"Error: {problem}", "31"), file=sys.stderr, flush=True)
 
 
-def show(text: str, end: str = "\n") -> None:
-    print(inert(text), end=end, flush=True)
+def show(text: str) -> None:
+    print(inert(text), flush=True)
+
+
+def wrapper(indent: str) -> Callable[[str], str]:
+    """For the pieces of one text: indents its later lines and, on a terminal, breaks them between words."""
+    if not sys.stdout.isatty() or os.environ.get("TERM") == "dumb":
+        return lambda piece: piece.replace("\n", "\n" + indent)
+    from unspool.cli.wrapping import Wrapper
+
+    return Wrapper(max(20, shutil.get_terminal_size().columns), indent).push
 
 
 def table(rows: Iterable[Sequence[object]]) -> None:

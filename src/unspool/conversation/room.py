@@ -173,11 +173,11 @@ class Room(Conversation):
         return seen
 
     def _refine(self, prompt: Prompt, turn: Turn, options: Options) -> Prompt:
-        """A reply cannot open with a label, and ends where one follows."""
+        """A reply cannot open with a label or echo the stand-in turn, and ends where one follows."""
         labels = [form for name in self._labels for form in (f"{name}:", f"**{name}:", f"**{name}**:")]
         stop = [gap + label for label in labels for gap in ("\n\n", "\n", " ")]
         return replace(
-            prompt, stop=(*prompt.stop, *stop, f"\n{NEUTRAL}"), not_first=() if turn.continuing else tuple(labels)
+            prompt, stop=(*prompt.stop, *stop, f"\n{NEUTRAL}"), not_first=() if turn.continuing else (*labels, NEUTRAL)
         )
 
     def _answer(self, turn: Turn, choice: Choice) -> Message:

@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from tqdm import tqdm
+
 from unspool import options as request_options
 from unspool.backends.settings import Settings
 from unspool.errors import OptionError
@@ -89,9 +91,10 @@ def tune(
                 progress=progress,
             )
             trials = study.trials_of(stored)
-            result = Result(
-                folder, read, held_out, goal, search.space, trials, verdict.decide(search, trials, fresh, default)
-            )
+            waiting = f"Scoring the finalists again, on {len(fresh)} fresh outputs each"
+            with tqdm(desc=waiting, bar_format="{desc}...", leave=False, disable=None if progress else True):
+                check = verdict.decide(search, trials, fresh, default)
+        result = Result(folder, read, held_out, goal, search.space, trials, check)
         result.write_plain_files()
         write_report(result)
     return result
