@@ -3,8 +3,10 @@
 import json
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing, nullcontext
 
 import pytest
 
@@ -52,6 +54,14 @@ def test_version_1_of_a_study_resumes(tmp_path):
     shutil.copy(SAMPLES / "study-1.sqlite3", tmp_path / "study.sqlite3")
     assert len(tune(out=tmp_path, model=fake_model(), trials=1, **STUDY).trials) == 3
     assert len(tune(out=tmp_path, model=fake_model(), trials=4, **STUDY).trials) == 4
+
+
+@pytest.mark.parametrize("schema", ["v3.0.0.d", "v99"])
+def test_a_study_from_an_older_optuna_is_upgraded_and_one_from_a_newer_is_refused(tmp_path, schema):
+    with closing(sqlite3.connect(shutil.copy(SAMPLES / "study-1.sqlite3", tmp_path / "study.sqlite3"))) as database:
+        database.executescript(f"DROP INDEX ix_trials_study_id; UPDATE alembic_version SET version_num = '{schema}'")
+    with pytest.raises(unspool.StorageError, match="Upgrade Optuna") if schema == "v99" else nullcontext():
+        assert len(tune(out=tmp_path, model=fake_model(), trials=4, **STUDY).trials) == 4
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ import pytest
 import unspool
 from unspool.hub import names
 
-REFUSALS = {"gated": (401, "GatedRepo"), "missing": (404, "RepoNotFound"), "busy": (429, "")}
+REFUSALS = {"missing": (404, "RepoNotFound"), "busy": (429, "")}
+# As on the hub, these list their files and refuse only the download.
+LATE_REFUSALS = {"gated": (401, "GatedRepo"), "scoped": (403, ""), "spent": (402, "")}
 
 
 @pytest.fixture
@@ -23,12 +25,16 @@ def hub(tiny_folder, tiny_gguf, home):
         "ready": {"m-Q8_0.gguf": b"never fetched", "m-Q4_K_M.gguf": tiny_gguf.read_bytes(), "README.md": b"x"},
     }
 
+    repos |= dict.fromkeys(LATE_REFUSALS, repos["plain"])
+
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             server.requests.append(self.path)
             parts = self.path.split("?")[0].removeprefix("/api/models").split("/")
             repo = parts[2] if len(parts) > 2 else "missing"
             status, code = REFUSALS.get(repo, (200, "") if repo in repos else REFUSALS["missing"])
+            if "resolve" in parts:
+                status, code = LATE_REFUSALS.get(repo, (status, code))
             listing = {"id": f"o/{repo}", "sha": "1" * 40, "siblings": [{"rfilename": n} for n in repos.get(repo, ())]}
             body = repos[repo][parts[-1]] if "resolve" in parts else json.dumps(listing).encode()
             self.send_response(status)
@@ -81,6 +87,8 @@ def test_fetch_list_use_offline_and_remove(hub, home):
     ("name", "environment", "said"),
     [
         ("o/gated", {}, "is gated. Accept its terms"),
+        ("o/scoped", {}, "does not let you have it (HTTP 403)"),
+        ("o/spent", {}, "allowance is used up"),
         ("o/missing", {}, "no such model"),
         ("o/busy", {}, "limiting your requests"),
         ("o/ready:Q2_K", {}, "It has: m-Q4_K_M.gguf, m-Q8_0.gguf"),

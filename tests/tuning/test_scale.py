@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.fake import fake_model
 from tests.tuning.test_tune import CASES, QUICK, noise
+from unspool import UnspoolError
 from unspool.tuning import tune
 
 INITDB = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
@@ -44,6 +45,20 @@ def test_a_study_in_postgresql_resumes(postgres, tmp_path):
         for n in (8, 12)
     )
     assert second.trials[:8] == first.trials and len(second.trials) == 12 and not list(tmp_path.glob("*.sqlite3"))
+
+
+def test_an_address_where_nothing_answers_is_refused_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        for options, said in [
+            ({"ray": address}, "No Ray cluster answers"),
+            ({"storage": f"postgresql://a:b{{c}}@{address}/d"}, "refused"),
+            ({"storage": f"mysql://{address}/d"}, "Give postgresql://"),
+        ]:
+            with pytest.raises(UnspoolError, match=said):
+                tune(CASES, tmp_path, metric=noise, **QUICK | options)
 
 
 def test_ray_spreads_trials_and_survives_losing_a_process_and_then_a_node(tiny_gguf, tmp_path, monkeypatch):

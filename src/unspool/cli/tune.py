@@ -1,6 +1,7 @@
 """`unspool tune`."""
 
 import argparse
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -75,4 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         **flags.request(arguments),
     )
     terminal.show("\n".join(result.summary()))
-    terminal.note(f"Use it with --preset {result.folder / 'best.toml'}. The report is {result.folder / 'report.html'}.")
+    plugins_needed = "".join(f" --plugin {shlex.quote(path)}" for path in arguments.plugin or ())
+    use = f"--preset {shlex.quote(str(result.folder / 'best.toml'))}{plugins_needed}"
+    terminal.note(f"{'Use it with' if result.verdict == 'gain' else 'To try it anyway, pass'} {use}")
+    terminal.note(f"The report is {result.folder / 'report.html'}")

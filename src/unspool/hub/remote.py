@@ -15,31 +15,35 @@ _PATIENCE = 30  # seconds, for the list of files
 _DISK_TROUBLE = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EDQUOT, errno.EFBIG)
 
 
+def _in_words(repo: str, error: BaseException) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError):  # how the client wraps most failures of a download
+        error = error.__cause__ or error
+    if isinstance(error, errors.GatedRepoError):
+        return f"{repo} is gated. Accept its terms on its hub page, then log in with `hf auth login` or set HF_TOKEN."
+    if not isinstance(error, errors.HfHubHTTPError):
+        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error) or type(error).__name__
+        return (
+            f"{repo} is not on this machine, and the hub cannot be reached ({reason}). Check the network "
+            "connection and try again, or pass a local file or folder."
+        )
+    status = error.response.status_code
+    if status in (401, 403, 404):
+        return (
+            f"There is no folder {repo}, and the hub has no such model or does not let you have it (HTTP "
+            f"{status}). Check the name; for a private or gated model, log in with `hf auth login` or set HF_TOKEN."
+        )
+    trouble = {402: "says that your download allowance is used up", 429: "is limiting your requests"}
+    return f"The hub {trouble.get(status, 'has a problem')} (HTTP {status}), so {repo} cannot be fetched. Try later."
+
+
 @contextmanager
 def _explained(repo: str) -> Iterator[None]:
     try:
         yield
-    except errors.GatedRepoError:
-        raise ModelError(
-            f"{repo} is gated. Accept its terms on its hub page, then log in with `hf auth login` or set HF_TOKEN."
-        ) from None
-    except errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status in (401, 403, 404):
-            raise ModelError(
-                f"There is no folder {repo}, and the hub has no such model or does not let you have it (HTTP "
-                f"{status}). Check the name; for a private or gated model, log in with `hf auth login` or set HF_TOKEN."
-            ) from None
-        trouble = "is limiting your requests" if status == 429 else "has a problem"
-        raise ModelError(f"The hub {trouble} (HTTP {status}), so {repo} cannot be fetched. Try again later.") from None
     except Exception as error:  # the client lets its HTTP library's own errors through
         if isinstance(error, OSError) and error.errno in _DISK_TROUBLE:
             raise
-        reason = "HF_HUB_OFFLINE is set" if constants.HF_HUB_OFFLINE else str(error) or type(error).__name__
-        raise ModelError(
-            f"{repo} is not on this machine, and the hub cannot be reached ({reason}). Check the network "
-            "connection and try again, or pass a local file or folder."
-        ) from error
+        raise ModelError(_in_words(repo, error)) from error
 
 
 def list_files(repo: str) -> tuple[list[str], str | None]:

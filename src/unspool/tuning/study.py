@@ -51,6 +51,24 @@ def _address(folder: Path, storage: str | None) -> tuple[str, str]:
     return url, f"{_NAME}-{folder.name}-{hashlib.sha256(bytes(folder)).hexdigest()[:8]}"
 
 
+def _database(url: str, *, ours: bool) -> optuna.storages.RDBStorage:
+    """Tables from an older Optuna are upgraded, unless others may be using them too."""
+    try:
+        # Optuna passes the URL through str.format.
+        database = optuna.storages.RDBStorage(url.replace("{", "{{").replace("}", "}}"), skip_compatibility_check=True)
+    except (ImportError, ValueError) as error:
+        raise StorageError(f"The storage cannot be used: {error} Give postgresql://USER@HOST:PORT/NAME.") from None
+    version = database.get_current_version()
+    if version != database.get_head_version():
+        older = version in database.get_all_versions()
+        if not (ours and older):
+            database.engine.dispose()
+            remedy = "Run `optuna storage upgrade` on it" if older else "Upgrade Optuna"
+            raise StorageError(f"The study's database is from another version of Optuna. {remedy}.")
+        database.upgrade()
+    return database
+
+
 @contextmanager
 def opened(folder: Path, storage: str | None, objectives: int) -> Iterator[optuna.Study]:
     """One process at a time works in a folder. Trials that a kill left running are queued again."""
@@ -65,7 +83,7 @@ def opened(folder: Path, storage: str | None, objectives: int) -> Iterator[optun
     verbosity, database = optuna.logging.get_verbosity(), None
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
-        database = optuna.storages.RDBStorage(url)
+        database = _database(url, ours=storage is None)
         study = optuna.create_study(
             storage=database, study_name=name, directions=["maximize"] * objectives, load_if_exists=True
         )

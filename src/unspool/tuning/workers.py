@@ -2,8 +2,11 @@
 
 import logging
 import os
+import re
+import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +16,7 @@ from unspool.tuning.rig import Recipe, Rig
 
 _RIGS: dict[str, Rig] = {}  # on a worker: the rig that it has set up, kept between tasks
 _RETRIES = 5
+_PATIENCE = 10  # seconds, for a connection
 
 
 class Here:
@@ -47,6 +51,17 @@ def _on_worker(study: str, recipe: Recipe, method: str, *arguments: Any) -> Any:
         return error
 
 
+def _knock(address: str, own_address: str) -> None:
+    """Ray itself retries a wrong address for many minutes. It reads localhost as this machine's own address."""
+    place = re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address)
+    if place is None:
+        return
+    for host in [place[1], *[own_address] * (place[1] in ("localhost", "127.0.0.1"))]:
+        with suppress(OSError, OverflowError), socket.create_connection((host, int(place[2])), _PATIENCE):
+            return
+    raise ConnectionError("nothing listens there.")
+
+
 class Cluster(Here):
     """Each batch of trials is a task. Ray runs it again elsewhere if its worker is lost."""
 
@@ -59,6 +74,7 @@ class Cluster(Here):
         self._connected_here = not ray.is_initialized()
         try:
             if self._connected_here:
+                _knock(address, self._ray.util.get_node_ip_address())
                 ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, ValueError) as error:
             raise BackendError(
