@@ -16,6 +16,11 @@ from tests.tuning.test_tune import CASES, QUICK, noise
 from unspool import UnspoolError
 from unspool.tuning import tune
 
+# Ray reads these when it is first imported.
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which keeps Ray on loopback
+os.environ["RAY_AUTH_TOKEN"] = os.urandom(16).hex()  # or Ray leaves one in the user's home
+
 INITDB = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
 
 
@@ -47,8 +52,7 @@ def test_a_study_in_postgresql_resumes(postgres, tmp_path):
     assert second.trials[:8] == first.trials and len(second.trials) == 12 and not list(tmp_path.glob("*.sqlite3"))
 
 
-def test_an_address_where_nothing_answers_is_refused_at_once(tmp_path, monkeypatch):
-    monkeypatch.setattr("ray.util.get_node_ip_address", lambda: "127.0.0.1")
+def test_an_address_where_nothing_answers_is_refused_at_once(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{closed.getsockname()[1]}"
@@ -61,10 +65,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once(tmp_path, monkeypat
                 tune(CASES, tmp_path, metric=noise, **QUICK | options)
 
 
-def test_ray_spreads_trials_and_survives_losing_a_process_and_then_a_node(tiny_gguf, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # which keeps Ray on loopback
-    monkeypatch.setenv("RAY_AUTH_TOKEN", os.urandom(16).hex())  # or Ray leaves one in the user's home
+def test_ray_spreads_trials_and_survives_losing_a_process_and_then_a_node(tiny_gguf, tmp_path):
     from ray.cluster_utils import Cluster
 
     def length(text, case):

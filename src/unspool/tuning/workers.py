@@ -6,7 +6,6 @@ import re
 import socket
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -56,10 +55,11 @@ def _knock(address: str, own_address: str) -> None:
     place = re.fullmatch(r"(?:ray://)?\[?(.+?)\]?:(\d{1,5})", address)
     if place is None:
         return
-    for host in [place[1], *[own_address] * (place[1] in ("localhost", "127.0.0.1"))]:
-        with suppress(OSError, OverflowError), socket.create_connection((host, int(place[2])), _PATIENCE):
-            return
-    raise ConnectionError("nothing listens there.")
+    host = own_address if place[1] in ("localhost", "127.0.0.1", "::1") and "://" not in address else place[1]
+    try:
+        socket.create_connection((host, int(place[2])), _PATIENCE).close()
+    except (OSError, OverflowError):
+        raise ConnectionError(f"nothing listens at {host}, port {place[2]}.") from None
 
 
 class Cluster(Here):
