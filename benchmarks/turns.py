@@ -115,4 +115,38 @@ def full_window(setup):
         yield from (sooner("the same", first[chat], name, first[name], 3) for name in urls if "-fa" not in name)
 
 
-ALL = [full_window]
+def raw_prompts(setup):
+    """The same turns from a client that builds the prompt itself, and either trims it or sends it whole."""
+    asked, answered, rounds = setup.size((40, 120, 3), (8, 12, 1))
+    with setup.load(ignore_eos=True) as model, peers.llama(setup, flash_attn=True) as llama:
+
+        def ours(prompt):
+            return model.generate(prompt, max_tokens=answered, **SAMPLING)
+
+        def theirs(prompt):
+            chunks = llama(prompt, max_tokens=answered, stream=True, logit_bias={0: -100, 2: -100}, **SAMPLING)
+            return (chunk["choices"][0]["text"] for chunk in chunks)
+
+        def first_token(complete, *, trimmed):
+            lines, times = [f"{m['role']}: {m['content']}\n" for m in full_history(model, setup, trimmed)], []
+
+            def turn():
+                for piece in complete("A talk about Python, between two people.\n" + "".join(lines)):
+                    lines[-1] += piece
+                    yield piece
+                lines[-1] += "\n"
+
+            for round in range(rounds + 1):  # the first fills the window
+                lines += [f"user: {words(model, asked, 150 + 3 * round)}\n", "assistant:"]
+                while trimmed and len(model.tokenize("".join(lines))) > setup.context - answered - 20:
+                    del lines[:2]
+                times.append(first_piece(turn)[0])
+            return mean(times[1:])
+
+        peer = first_token(theirs, trimmed=True)
+        for form, trimmed in (("trimmed by the client", True), ("sent whole", False)):
+            workload = f"first token of a raw prompt at a full window, {form}"
+            yield sooner(workload, first_token(ours, trimmed=trimmed), "`Llama`, trimmed", peer)
+
+
+ALL = [full_window, raw_prompts]
