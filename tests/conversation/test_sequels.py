@@ -1,6 +1,9 @@
+import random
+
 import pytest
 
 from tests.support.fake import fake_model, last_view
+from unspool.engine.tokens import common_prefix
 
 RULES = "The rules come first.\n"
 
@@ -66,3 +69,22 @@ def test_a_prompt_without_the_reply_gets_what_a_fresh_model_gives(build):
     ours, theirs = (one.generate(build(lines), max_tokens=8, seed=1).wait() for one in (model, fresh))
     assert (ours.text, ours.usage.dropped_tokens) == (theirs.text, theirs.usage.dropped_tokens)
     assert model.backend.views[-1] == fresh.backend.views[-1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_however_a_client_grows_trims_and_retries_the_model_sees_its_prompt_less_what_is_reported(seed):
+    chance, model, lines = random.Random(seed), fake_model(context=160, can_shift=seed > 0), []
+    for turn in range(60):
+        if chance.random() < 0.4:
+            start = chance.randrange(3)
+            del lines[start : start + chance.randint(1, 4)]
+        lines.append(f"Q{turn}: {'why? ' * chance.randint(1, 5)}\nA:")
+        for _ in range(chance.choice([1, 1, 2])):
+            keep = chance.choice([4, 4, 4, 30])
+            reply = model.generate(whole(lines), max_tokens=chance.choice([1, 8, 40]), keep=keep, seed=turn)
+            everything, dropped = model.tokenize(whole(lines)) + reply.tokens[:-1], reply.usage.dropped_tokens
+            seen = model.backend.views[-1][0]
+            cut = common_prefix(seen, everything)
+            assert seen == everything[:cut] + everything[cut + dropped :] and cut >= min(keep, len(seen))
+        lines[-1] += reply.text + "\n"
+    assert seed == 0 or not all(exact for _, exact in model.backend.views)

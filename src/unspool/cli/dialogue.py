@@ -118,10 +118,10 @@ class Dialogue:
             for piece in itertools.chain([f"{reply.speaker}: " if reply.speaker else ""], reply):
                 print(wrapper(terminal.inert(piece)), end="", flush=True)
         except KeyboardInterrupt:
-            reply.cancel()
             if not self.interactive:
                 raise
         finally:
+            reply.cancel()
             print(flush=True)
         notes = ["stopped"] * (reply.finish_reason == "cancelled")
         if reply.finish_reason == "length" and self.interactive and isinstance(self.talk, Chat):

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from unspool.model import Model
 
 _FROM_FILES = ("json_schema", "grammar")
+_SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 
 
 def import_plugins(words: list[str]) -> None:
@@ -41,9 +42,7 @@ def _value(name: str, declared: Param, text: str) -> Any:
             return [(token, float(bias))] if equals else list(dict(json.loads(text)).items())
         raise OptionError(f"{name} takes ID=BIAS, like 42=-5, not {text!r}.")
     if declared.kind is bool:
-        return {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}.get(
-            text.strip().lower(), text
-        )
+        return _SWITCHES.get(text.strip().lower(), text)
     if declared.kind is int and re.fullmatch(r"\s*[1-9]\d{0,2}[.,]\d{3}\s*", text):
         raise OptionError(f"{name} is {text!r}, which can be read in two ways. Write it without a point or a comma.")
     if declared.kind in (int, float):

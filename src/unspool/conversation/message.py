@@ -74,7 +74,8 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
         parts = [_part(part, f"{where}.content") for part in content]
         content = "\n".join(part for part in parts if isinstance(part, str))
         images += tuple(part for part in parts if isinstance(part, Image))
-    content = given.get("refusal") or "" if content is None and role == "assistant" else content
+    if content is None and role == "assistant":
+        content = given.get("refusal") or ""
     content = checked_text(content, f"{where}.content")
     thought = given.get("reasoning") or given.get("reasoning_content") or None
     if role == "assistant" and thought is None and (apart := reasoning.split(content))[0] is not None:
