@@ -83,7 +83,7 @@ def fuzz(size, tmp_path, home):
 
 @pytest.fixture(scope="module")
 def model():
-    with fake_model(context=1024, defaults={"max_tokens": 2}) as model:
+    with fake_model(context=1024, defaults={"max_tokens": 2, "seed": 0}) as model:
         yield model
 
 

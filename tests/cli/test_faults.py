@@ -72,7 +72,7 @@ def test_a_conversion_that_is_ended_is_never_taken_for_a_model(fetched, home, en
 
 
 def test_a_chat_that_is_terminated_keeps_the_reply_so_far(tiny_gguf, home):
-    words = ["chat", "-m", tiny_gguf, "--context", "64", "--max-tokens", "-1", "--ignore-eos"]
+    words = ["chat", "-m", tiny_gguf, "--context", "64", "--max-tokens", "-1", "--ignore-eos", "--seed", "0"]
     with subprocess.Popen([*COMMAND, *words], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         child.stdin.write(b"a\n")
         child.stdin.flush()
