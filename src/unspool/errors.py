@@ -31,6 +31,9 @@ class ModelError(UnspoolError):
 class ModelClosed(UnspoolError):
     """The model was used after `close()`."""
 
+    def __init__(self, message: str = "The model is closed. Load it again.") -> None:
+        super().__init__(message)
+
 
 class SamplingError(UnspoolError):
     """A stage, transform or constraint left no valid token."""

@@ -39,9 +39,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _stored(arguments: argparse.Namespace, store: Store, kind: str) -> Summary | None:
     if arguments.resume is not None:
         return store.summary(arguments.resume)
-    if arguments.latest and not store.summaries(kind, 1):
+    if not arguments.latest:
+        return None
+    newest = store.summaries(kind, 1)
+    if not newest:
         raise InputError(f"There is no stored {kind} to continue. Start one without --continue.")
-    return store.summaries(kind, 1)[0] if arguments.latest else None
+    return newest[0]
 
 
 @contextmanager

@@ -14,7 +14,8 @@ def piped() -> Iterator[str]:
         return
     for number, line in enumerate(sys.stdin.buffer, 1):
         if number == 1 and (line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]):
-            yield from files.decode(line + sys.stdin.buffer.read(), "Standard input").removesuffix("\n").split("\n")
+            rest = files.read_all(sys.stdin.buffer, "Standard input")
+            yield from files.decode(line + rest, "Standard input").removesuffix("\n").split("\n")
             return
         yield line.decode("utf-8-sig", "replace").rstrip("\r\n")
 

@@ -6,6 +6,7 @@ That is how a story grows, and how front ends that apply the template themselves
 import threading
 from collections import deque
 from dataclasses import dataclass, replace
+from functools import partial
 
 from unspool.engine.cache import Owner
 from unspool.engine.generation import Generation, Outcome
@@ -47,8 +48,8 @@ class Sequels:
             endings = list(reversed(self._endings))
         prompt = next(filter(None, (self._following(ending, prompt, new) for ending in endings)), prompt)
         job = self._runtime.job(prompt, options, reply)
-        owners = [sequence.owner for sequence in job.sequences]
-        reply.feed.before_done = lambda outcome: self._remember(owners[0], new, outcome) if owners else None
+        if job.sequences:  # with max_tokens=0 there is none
+            reply.feed.before_done = partial(self._remember, job.sequences[0].owner, new)
         return job
 
     def _remember(self, owner: Owner, new: str, outcome: Outcome | None) -> None:

@@ -56,7 +56,7 @@ class Engine:
 
     def check_open(self) -> None:
         if self._closing:
-            raise ModelClosed("The model is closed. Load it again.")
+            raise ModelClosed
 
     def check_may_wait(self) -> None:
         if threading.current_thread() is self._thread:

@@ -45,7 +45,7 @@ class LlamaTokenizer(Tokenizer):
     def _open(self) -> Iterator[Any]:
         with self._changed:
             if (vocab := self._vocab) is None:
-                raise ModelClosed("The model is closed. Load it again.")
+                raise ModelClosed
             self._callers += 1
         try:
             yield vocab

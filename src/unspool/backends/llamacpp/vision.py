@@ -75,7 +75,7 @@ class Vision:
         key = int.from_bytes(image.digest[:_HASH_BYTES])
         with self._lock:
             if self._context is None:
-                raise ModelClosed("The model is closed. Load it again.")
+                raise ModelClosed
             if (tiled := self._images.get(key)) is None:
                 tiled = self._images[key] = self._tile(image, key)
                 self._recent.append(tiled)
