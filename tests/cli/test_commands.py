@@ -161,7 +161,7 @@ def test_bench_remembers_what_it_measured(run, tiny_gguf):
         with unspool.load(tiny_gguf) as model:
             return model.info.threads
 
-    assert "Best: flash_attention" in run("bench", "--model", tiny_gguf, "--threads", 3).stdout and threads() == 3
+    assert "Best: threads 3" in run("bench", "--model", tiny_gguf, "--threads", 3).stdout and threads() == 3
     assert run("bench", "--model", tiny_gguf, "--forget").returncode == 0 and threads() == machine.cores()
 
 

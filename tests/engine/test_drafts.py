@@ -127,10 +127,3 @@ def test_idle_work_waits_for_real_work():
     assert model.generate("c", max_tokens=50).tokens and max(max(batch) for batch in model.backend.batches) == 1
     stream.cancel()
     preparation.wait()
-
-
-def test_idle_sequences_are_parked_where_they_would_slow_the_running_one():
-    model = fake_model(context=512, cache_tokens=8192, max_sequences=32, idle_cells_cost=True)
-    chats = [model.chat(f"{number}" + "s" * 400, max_tokens=2) for number in range(15)]
-    assert all(chat.send("a").tokens for chat in chats)
-    assert all(chat.send("b").usage.cached_tokens > 400 and model.backend.used < 512 for chat in chats)

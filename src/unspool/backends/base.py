@@ -33,8 +33,8 @@ class Info:
     can_shift: bool
     can_rewind: bool = True
     """Whether `truncate` usually succeeds, so that a wrong guess is cheap to take back."""
-    idle_cells_cost: bool = False
-    """Whether attention spans the whole pool, so that idle sequences slow the running ones."""
+    kernels: str = ""
+    """What does the arithmetic, such as "unspool avx2", or "llama.cpp" with the reason."""
     gpu_layers: int = 0
     identity: str = ""
     """Equal for backends that can load each other's saved cells. Empty if these should not outlive the process."""

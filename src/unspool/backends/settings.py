@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from unspool.errors import OptionError, UnspoolWarning
 from unspool.files import located
-from unspool.params import Checked, param
+from unspool.params import Checked, param, params_of
 
 _LARGEST_DEFAULT_CONTEXT = 32768
 _SMALLEST_DEFAULT_CONTEXT = 512
@@ -43,13 +43,16 @@ class Settings(Checked):
     micro_batch: int | None = param(
         None, "Tokens that llama.cpp computes at once within a batch. Default: 512.", kind=int, low=1, high=65536
     )
-    flash_attention: bool | None = param(None, "llama.cpp's fused attention. Default: on, but see workload.", kind=bool)
-    workload: str = param(
-        "mixed",
-        "With chat, as in the terminal, a CPU runs without flash attention: that is faster for one stream deep in its "
-        "window, and slower for long prompts and many streams.",
-        choices=("mixed", "chat"),
+    kernels: str | None = param(
+        None,
+        "With auto, a CPU runs Unspool's own kernels if it can; llama.cpp chooses the stock ones. "
+        "Default: UNSPOOL_KERNELS, or auto.",
+        kind=str, choices=("auto", "llama.cpp"),
+    )  # fmt: skip
+    flash_attention: bool | None = param(
+        None, "Fused attention. Default: on. Without it, idle sequences slow the running ones.", kind=bool
     )
+    workload: str = param("mixed", "Has no effect: one setting suits both.", choices=("mixed", "chat"))
     cache_type: str = param(
         "f16", "The cache's number format: q8_0 halves its memory, q4_0 quarters it.", choices=("f16", "q8_0", "q4_0")
     )
@@ -77,6 +80,11 @@ class Settings(Checked):
             raise OptionError("A quantised cache_type needs the llama.cpp backend, with flash attention.")
         if self.backend != "llama.cpp" and (self.lora or self.mmproj):
             raise OptionError("lora and mmproj take GGUF files, which need the llama.cpp backend. Leave backend out.")
+
+    @property
+    def wanted_kernels(self) -> str:
+        from_environment = os.environ.get("UNSPOOL_KERNELS", "").strip().lower() or "auto"
+        return self.kernels or str(params_of(self)["kernels"].check("UNSPOOL_KERNELS", from_environment))
 
 
 class Pool(NamedTuple):

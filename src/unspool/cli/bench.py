@@ -55,7 +55,6 @@ def run(arguments: argparse.Namespace) -> None:
     context = settings.context or min(2048, header.number("context_length", 2048))
     cores = machine.cores()
     tried: dict[str, list[Any]] = {
-        "flash_attention": [False, True] if settings.cache_type == "f16" else [True],
         "threads": sorted({cores, max(1, cores * 3 // 4), max(1, cores // 2)}, reverse=True),
         "micro_batch": [512, 128],
         "max_sequences": [32],
@@ -80,8 +79,7 @@ def run(arguments: argparse.Namespace) -> None:
             if cost(best) > cost({**best, name: value}) * _CLEARLY:
                 best[name] = value
     if "max_sequences" not in given:
-        many = {"flash_attention": given.get("flash_attention", True), "context": context}
-        with load(path, **{**given, **best, **many}) as model:
+        with load(path, **{**given, **best, "context": context}) as model:
             totals = {n: _rate(model, [_tokens(model, 2, n * 50 + at) for at in range(n)], _TIMED) for n in (8, 16, 32)}
         terminal.show("\n".join(f"{count} streams: {rate:.0f} tokens/s in all" for count, rate in totals.items()))
         best["max_sequences"] = max(count for count, rate in totals.items() if rate * _CLEARLY >= max(totals.values()))

@@ -57,7 +57,6 @@ def opened(
     resuming = arguments.latest or arguments.resume is not None
     if arguments.recall is not None or not resuming:
         options["recall"] = arguments.recall is not False
-    arguments.workload = arguments.workload or ["chat"]
     with ExitStack() as stack:
         store = stack.enter_context(Store()) if resuming or not arguments.no_save else None
         summary = _stored(arguments, store, kind) if store else None

@@ -87,6 +87,11 @@ class Branch:
         return Choice("".join(self.text.pieces), self.tokens, self.finish_reason, self.score, reports)
 
     @property
+    def is_reported(self) -> bool:
+        """Whether each token gets a report of its odds."""
+        return self._limits.alternatives is not None
+
+    @property
     def left(self) -> int | None:
         """How many more tokens it may have."""
         return None if self._limits.max_tokens is None else self._limits.max_tokens - len(self.tokens)

@@ -1,6 +1,6 @@
 """The prefix cache: which tokens the backend has computed, who may reuse them, and who gives way."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,6 @@ from unspool.engine.tokens import common_prefix
 from unspool.window.policy import Cut
 
 _WORTH_PARKING = 32  # tokens, for a slot that no conversation will come back to
-_TOLERATED = 192  # idle cells, where they slow the running sequences
 _WORTH_RESTORING = 16  # tokens more than a slot in the pool offers
 _MOST_PARKED = 256
 _MOST_STRAYS = 8  # parked slots that belong to no conversation
@@ -144,25 +143,6 @@ class Cache:
         if slot in self.slots:
             self.slots.remove(slot)
             self._vacate(slot)
-
-    def clear_away(self, expected: Iterable[object]) -> None:
-        """For a backend where attention spans the pool: park idle slots, but for those of `expected` families.
-
-        Cells stay where they were made, so a lone sequence is then moved to the pool's front.
-        """
-        families = {*expected}
-        idle = [slot for slot in self.slots if self._evictable(slot) and slot.owner.family not in families]
-        busy = [slot for slot in self.slots if slot.busy]
-        needed = self.cells.size - self.cells.outside(slot.cells for slot in busy)
-        tolerated = needed + max(_TOLERATED, needed // 8)
-        for slot in idle:
-            if self.cells.size - self.cells.free > tolerated:
-                self._evict(slot)
-        if len(busy) == 1 and self.cells.most_used > tolerated and not families:
-            for slot in [slot for slot in self.slots if self._evictable(slot)]:
-                self._evict(slot)
-            if busy[0].tokens:
-                self._unshare(busy[0])
 
     def export(self, owner: Owner) -> Slot | None:
         """A parked copy of the newest idle slot that `owner` can go on from."""

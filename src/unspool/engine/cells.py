@@ -15,8 +15,6 @@ class Cells:
     def __init__(self, size: int) -> None:
         self.size = size
         self.holders = np.zeros(size, np.int32)
-        self.most_used = 0
-        """Since the pool was last empty: about as far as cells can lie from its front."""
         self._free = list(range(size))
 
     @property
@@ -28,7 +26,6 @@ class Cells:
         first = len(self._free) - count
         cells = np.array(self._free[first:], np.intp)
         del self._free[first:]
-        self.most_used = max(self.most_used, self.size - first)
         return self.share(cells)
 
     def share(self, cells: CellIds) -> CellIds:
@@ -38,8 +35,6 @@ class Cells:
     def release(self, cells: CellIds) -> None:
         self.holders[cells] -= 1
         self._free += cells[self.holders[cells] == 0].tolist()
-        if len(self._free) == self.size:
-            self.most_used = 0
 
     def any_shared(self, cells: CellIds) -> bool:
         return bool((self.holders[cells] > 1).any())

@@ -79,7 +79,7 @@ class Samples(Generation):
             other.reused = sequence.reused
         parted: dict[tuple[int, ...], list[Branch]] = {}
         for branch in group:
-            branch.take(branch.chain.pick(logits[-1]))
+            branch.take(branch.chain.pick(logits[-1], traced=branch.is_reported))
             if not branch.finish_reason:
                 parted.setdefault((len(branch.tokens), *branch.tokens[-1:]), []).append(branch)
         self._groups |= {branches[0].sequence: branches for branches in parted.values()}

@@ -17,12 +17,10 @@ class Scheduler:
         self.cache = cache
         self.jobs: list[Job] = []
         self.running: list[Sequence] = []
-        self._active: set[Job] = set()
         self._info = cache.backend.info
 
     def remove(self, job: Job) -> None:
         self.jobs.remove(job)
-        self._active = set()
         job.sequences = []
         self.tidy(job)
         if job.alone:  # a repeat would not take these cells
@@ -50,11 +48,6 @@ class Scheduler:
             else:
                 self._slide(sequence)
         self._admit(jobs)
-        if self._info.idle_cells_cost and (active := {sequence.job for sequence in self.running}) != self._active:
-            self._active = active
-            self.cache.clear_away(
-                sequence.owner.family for job in jobs for sequence in job.sequences if not sequence.slot
-            )
         counts = self._share_budget()
         while not self.cache.make_room(sum(counts.values())):
             self._release(self.running[-1], wanted_again=True)

@@ -37,6 +37,11 @@ class Candidates:
         return np.arange(len(self.logits)) if self._ids is None else self._ids
 
     @property
+    def is_whole(self) -> bool:
+        """Whether `logits` covers the whole vocabulary."""
+        return self._ids is None
+
+    @property
     def best(self) -> float:
         """The highest logit."""
         if self._best is None:

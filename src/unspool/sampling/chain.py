@@ -13,6 +13,7 @@ from unspool.errors import SamplingError
 from unspool.sampling.candidates import Candidates, Floats, Ids
 from unspool.sampling.constraints import Constraint
 from unspool.sampling.draw import draw
+from unspool.sampling.fused import FusedStages, fuse
 from unspool.sampling.sampler import Sampler
 from unspool.sampling.stage import Step, name_of
 from unspool.sampling.structure import Structure
@@ -80,6 +81,7 @@ class Chain:
         self._stages = [stage for stage in sampler if not stage.is_off]
         for stage in self._stages:
             stage.check(self._tokenizer)
+        self._fused = None if self._transforms else fuse(self._stages, () if self._ignored is None else self.ends)
         self._states: list[list[Any]] = [[stage.initial() for stage in self._stages]]  # before each position
 
     def fork(self, seed: int | None = None) -> "Chain":
@@ -90,10 +92,17 @@ class Chain:
         twin._constraint = self._constraint and self._constraint.fork()
         return twin
 
-    def pick(self, logits: Floats) -> Pick:
-        """Draw the next token. Nothing changes until it is accepted."""
+    def pick(self, logits: Floats, *, traced: bool = True) -> Pick:
+        """Draw the next token. Nothing changes until it is accepted. Unless `traced`, the trace serves only `accept`."""
+        fused = None if traced else self._fused
+        unmasked = self._constraint is None and self.position not in self._vetoed
+        if fused and fused.count == len(self._stages) and unmasked:
+            if (quick := fused.draw(logits, self.seed, self.position)) is not None:
+                return Pick(quick, [])
         step = self._step()
         masked = self._mask(logits)
+        if fused:
+            return self._pick_fused(masked, step, fused)
         rejected = None
         while True:
             trace = self._run(masked if rejected is None else [*masked, rejected], step)
@@ -102,6 +111,16 @@ class Chain:
             if token is not REDRAW:
                 return Pick(None if isinstance(token, Verdict) else token, trace)
             rejected = judge, (rejected or masked[-1])[1].without([drawn])
+
+    def _pick_fused(self, masked: Trace, step: Step, fused: FusedStages) -> Pick:
+        """The stages before the fused ones run first. So do those, if they have been left too little to gain from."""
+        before = len(self._stages) - fused.count
+        trace = self._run(masked, step, slice(before))
+        left = trace[-1][1]
+        if left.is_whole and (token := fused.draw(left.logits, self.seed, step.position)) is not None:
+            return Pick(token, trace + trace[-1:] * fused.count)
+        trace = self._run(trace, step, slice(before, None))
+        return Pick(draw(trace[-1][1], self.seed, step.position), trace)
 
     def best(self, logits: Floats, count: int) -> list[tuple[float, Pick]]:
         """Up to `count` likeliest picks, with their log-probabilities, for beam search.
@@ -139,6 +158,9 @@ class Chain:
         if length == len(self._tokens):
             self._tokens = np.concatenate([self._tokens, self._tokens])
         self._tokens[length] = token
+        if not trace:  # all stages were fused, and those have no state
+            self._states.append(self._states[-1])
+            return
         first = len(trace) - len(self._stages)
         states = [
             stage.advance(state, trace[at - 1][1], trace[at][1], token)
@@ -171,12 +193,12 @@ class Chain:
             trace.append((self._constraint.kind, self._constraint.mask(trace[-1][1], len(logits), self.ends)))
         return trace
 
-    def _run(self, masked: Trace, step: Step) -> Trace:
+    def _run(self, masked: Trace, step: Step, which: slice = slice(None)) -> Trace:
         for name, candidates in masked[1:]:
             self._checked(name, candidates, masked)
         trace, candidates = masked.copy(), masked[-1][1]
         with np.errstate(all="ignore"):
-            for stage, state in zip(self._stages, self._states[-1], strict=True):
+            for stage, state in zip(self._stages[which], self._states[-1][which], strict=True):
                 step.state = state
                 try:
                     candidates = stage.apply(candidates, step)

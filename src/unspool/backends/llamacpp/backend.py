@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits, Media
 from unspool.backends.llamacpp import native
+from unspool.backends.llamacpp.kernels import Session
 from unspool.backends.llamacpp.native import lib
 from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
 from unspool.backends.settings import Settings
@@ -34,7 +36,9 @@ _strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctyp
 class LlamaBackend(Backend):
     tokenizer: LlamaTokenizer
 
-    def __init__(self, model: Any, info: Info, settings: Settings) -> None:
+    def __init__(self, model: Any, info: Info, settings: Settings, kernels: Session | None) -> None:
+        self.kernels = kernels
+        """None for llama.cpp's own."""
         self.tokenizer = LlamaTokenizer(model)
         self.vision: Vision | None = None
         self._model = model
@@ -62,7 +66,7 @@ class LlamaBackend(Backend):
             abort_callback=ctypes.cast(_strlen, lib.ggml_abort_callback),
             abort_callback_data=ctypes.addressof(self._stop),
         )
-        tiles = settings.flash_attention is not False and not info.gpu_layers and not self._stateful
+        tiles = not (kernels or info.gpu_layers or self._stateful) and settings.flash_attention is not False
         tiles = tiles and settings.cache_type == "f16" and lib.llama_n_ubatch(self._context) >= _TILE
         per_cell = 2 * lib.llama_model_n_layer(model) * lib.llama_model_n_embd(model)
         self._attention_share = per_cell / lib.llama_model_n_params(model) if tiles else 0.0
@@ -93,7 +97,7 @@ class LlamaBackend(Backend):
             self.truncate(self._spare, 0)
 
     def _worth_padding(self, chunk: Chunk) -> bool:
-        """On a CPU, fused attention has a far quicker kernel for whole tiles, so deep in a window 64 tokens beat 30."""
+        """Stock attention on a CPU has a far quicker path for whole tiles, so deep in a window 64 tokens beat 30."""
         attention = self._attention_share * chunk.start
         count = len(chunk.tokens)
         return count < _TILE and count * (1 + _UNTILED * attention) > _TILE * (1 + _TILED * attention)
@@ -107,7 +111,9 @@ class LlamaBackend(Backend):
                 text_from = at + 1
                 tile, row = vision.find(token)
                 if row == tile.count - 1:  # a tile goes in whole, even if it came in several chunks
-                    self._forward_rows(chunk.sequence, vision.rows(tile), chunk.start + at - row, tile.sees_ahead)
+                    with self._on_kernels():
+                        rows = vision.rows(tile)
+                    self._forward_rows(chunk.sequence, rows, chunk.start + at - row, tile.sees_ahead)
         return Chunk(chunk.sequence, chunk.tokens[text_from:], chunk.start + text_from, chunk.outputs)
 
     def _forward_rows(self, sequence: int, rows: Logits, start: int, sees_ahead: bool) -> None:
@@ -165,13 +171,17 @@ class LlamaBackend(Backend):
         self._stop[0] = b"\0"
         # Giving up halfway through a pending rotation, or a recurrent update, would spoil cells.
         self._interruptible = count >= _SHORTEST_INTERRUPTIBLE and not self._unrotated and not self._stateful
-        code = lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        with self._on_kernels(self._stop):
+            code = lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         self._interruptible = False
         if code == _ABORTED:
             raise Interrupted
         if code:
             raise BackendError(f"llama.cpp failed to evaluate a batch (code {code}): {native.complaint()}.")
         self._unrotated.clear()
+
+    def _on_kernels(self, stop: ctypes.Array[ctypes.c_char] | None = None) -> AbstractContextManager[None]:
+        return self.kernels.entered(stop) if self.kernels else nullcontext()
 
     def interrupt(self) -> None:
         if self._interruptible:
@@ -228,4 +238,6 @@ class LlamaBackend(Backend):
             lib.llama_batch_ext_free(self._batch)
             lib.llama_free(self._context)
             lib.llama_model_free(self._model)
+            if self.kernels is not None:
+                self.kernels.close()
             self._model = None

@@ -7,6 +7,7 @@ import math
 import mmap
 import re
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ class Header:
     """The file, or all parts of a split one."""
     metadata: dict[str, Any]
     tensors: frozenset[str]
+    weights_by_type: Counter[int]
+    """How many weights are stored in each of GGUF's number formats."""
 
     @property
     def architecture(self) -> str:
@@ -116,7 +119,8 @@ def read_header(path: Path) -> Header:
             raise ModelError(f"Part {index} of {count} is missing: {part}. Put all parts in one folder.")
         parts.append(first if part == path else _read_part(part))
     tensors = frozenset(tensor for part in parts for tensor in part.tensors)
-    return Header(tuple(part.paths[0] for part in parts), parts[0].metadata, tensors)
+    weights = sum((part.weights_by_type for part in parts), Counter[int]())
+    return Header(tuple(part.paths[0] for part in parts), parts[0].metadata, tensors, weights)
 
 
 def _read_part(path: Path) -> Header:
@@ -127,28 +131,31 @@ def _read_part(path: Path) -> Header:
         )
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
-            metadata, tensors, end = _parse(_Reader(data), path)
+            header, end = _parse(_Reader(data), path)
         except (struct.error, KeyError, OverflowError, TypeError, ZeroDivisionError):
             raise ModelError(f"{path} is truncated or damaged: its header cannot be read. Fetch it again.") from None
         if end > len(data):
             raise ModelError(f"{path} is truncated: it has {len(data):,} bytes of {end:,}. Fetch it again.")
-    return Header((path,), metadata, frozenset(tensors))
+    return header
 
 
-def _parse(reader: _Reader, path: Path) -> tuple[dict[str, Any], list[str], int]:
+def _parse(reader: _Reader, path: Path) -> tuple[Header, int]:
+    """The header, and how long it says the file is at least."""
     (version,) = reader.take("I")
     if version not in (2, 3):
         raise ModelError(f"{path} is GGUF version {version}, but only 2 and 3 can be read. Fetch a current file.")
     tensor_count, key_count = reader.count("Q", _MOST_ENTRIES), reader.count("Q", _MOST_ENTRIES)
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
-    names, last = [], (0, 0, 0)
+    names, weights, last = [], Counter[int](), (0, 0, 0)
     for _ in range(tensor_count):
         names.append(reader.string())
         shape = reader.take(f"{reader.count('I', _MOST_DIMENSIONS)}Q")
         kind, offset = reader.take("IQ")
         last = max(last, (offset, kind, math.prod(shape)))
+        weights[kind] += math.prod(shape)
+    header = Header((path,), metadata, frozenset(names), weights)
     if not names:
-        return metadata, names, reader.at
+        return header, reader.at
     offset, kind, elements = last
     start = reader.at + -reader.at % metadata.get("general.alignment", 32)
-    return metadata, names, start + offset + int(elements * _ELEMENT_BYTES.get(kind, 0))
+    return header, start + offset + int(elements * _ELEMENT_BYTES.get(kind, 0))

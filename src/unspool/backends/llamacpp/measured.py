@@ -11,7 +11,7 @@ from unspool.backends.llamacpp import trial
 from unspool.backends.llamacpp.header import Header
 from unspool.backends.settings import Settings
 
-NAMES = ("threads", "flash_attention", "micro_batch", "max_sequences")
+NAMES = ("threads", "micro_batch", "max_sequences")
 _VERSION = 1
 
 
@@ -29,8 +29,6 @@ def applied(settings: Settings, header: Header) -> Settings:
     try:
         found = json.loads(path_for(header, settings).read_bytes())
         unset = [name for name in NAMES if getattr(settings, name) is None and found["version"] == _VERSION]
-        if settings.workload != "chat" and "flash_attention" in unset:  # it was judged by one stream's turn
-            unset.remove("flash_attention")
         return replace(settings, **{name: found[name] for name in unset})
     except (OSError, ValueError, KeyError, TypeError):
         return settings

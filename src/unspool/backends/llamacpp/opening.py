@@ -1,13 +1,12 @@
 """From a GGUF file and settings to a ready backend: what the model is, and where it fits."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from unspool import machine
 from unspool.backends.base import Info
-from unspool.backends.llamacpp import measured, native, trial
+from unspool.backends.llamacpp import kernels, measured, native, trial
 from unspool.backends.llamacpp.backend import CACHE_TYPES, LlamaBackend
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.backends.llamacpp.native import lib
@@ -49,9 +48,8 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
         memory=_memory_for_cache(header, settings, sum(gpus)),
     )
     layers = _gpu_layers(header, settings, pool.cells * cell_bytes, sum(gpus))
-    if settings.flash_attention is None and (settings.workload, settings.cache_type, layers) == ("chat", "f16", 0):
-        settings = replace(settings, flash_attention=False)
-    placement: dict[str, int] = {"n_gpu_layers": layers}
+    chosen = kernels.choose(settings.wanted_kernels, on_gpu=layers > 0)
+    placement = {"n_gpu_layers": layers, "use_extra_bufts": chosen.wants_repacking(header.weights_by_type)}
     if gpus and settings.main_gpu is not None:  # llama.cpp heeds main_gpu only when it does not split
         placement |= {"main_gpu": settings.main_gpu, "split_mode": lib.LLAMA_SPLIT_MODE_NONE}
     with ExitStack() as undo:
@@ -72,14 +70,14 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
             threads=settings.threads or machine.cores(),
             can_shift=not stateful and _rotates_plainly(model, header, pool.context),
             can_rewind=not stateful,
-            idle_cells_cost=settings.flash_attention is False,
+            kernels=chosen.description,
             gpu_layers=layers,
             identity=f"{trial.fingerprint(*header.paths, settings.lora, projector)} {settings.lora_scale} "
             f"{settings.flash_attention} {settings.cache_type} {settings.image_tokens}",
             template=template if isinstance(template, str) else None,
             recommended=_recommended(header),
         )
-        backend = LlamaBackend(model, info, settings)
+        backend = LlamaBackend(model, info, settings, chosen.new_session())
         undo.pop_all()
         undo.callback(backend.close)
         if settings.lora:

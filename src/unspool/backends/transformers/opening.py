@@ -82,6 +82,7 @@ def open_loaded(model: Any, tokenizer: Any, settings: Settings, identity: str = 
         threads=settings.threads or machine.cores(),
         can_shift=traits.frequencies is not None,
         can_rewind=traits.plain,
+        kernels="torch",
         gpu_layers=getattr(config, "num_hidden_layers", 1) * on_gpu,
         identity=identity if traits.plain else "",
         template=template.get("default") if isinstance(template, dict) else template,

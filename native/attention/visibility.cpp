@@ -1,0 +1,82 @@
+#include "attention/visibility.h"
+
+#include <algorithm>
+
+namespace unspool {
+namespace {
+
+constexpr uint16_t MINUS_INFINITY = 0xFC00;  // in F16
+
+struct Column {
+    int32_t index, cell;
+};
+
+// The mask's columns for one slice, oldest cell first. Source 5, if it is there, gives each column's cell, or -1.
+std::vector<Column> columns_by_age(const Tensor* attention, int64_t slice, const std::vector<uint64_t>& ages) {
+    const Tensor *keys = attention->src[1], *cells = attention->src[5];
+    std::vector<Column> columns;
+    int32_t count = int32_t(cells ? cells->ne[0] : keys->ne[1]);
+    columns.reserve(count);
+    for (int32_t index = 0; index < count; index++) {
+        int32_t cell = cells ? cells->row<int32_t>(slice)[index] : index;
+        if (cell >= 0 && cell < keys->ne[1]) columns.push_back({index, cell});
+    }
+    auto older = [&](Column a, Column b) { return ages[a.cell] < ages[b.cell]; };
+    if (!ages.empty() && !std::is_sorted(columns.begin(), columns.end(), older)) {
+        std::stable_sort(columns.begin(), columns.end(), older);
+    }
+    return columns;
+}
+
+// Adds a token that sees `seen` to a run whose list is `listed`, both rising. It belongs to the run if it sees the
+// newest cell of the list, which is the previous token's own, and no older cell that the list lacks.
+bool extend(std::vector<int32_t>& listed, const std::vector<int32_t>& seen, std::vector<Sight>& sights) {
+    if (listed.empty() || !std::binary_search(seen.begin(), seen.end(), listed.back())) return false;
+    Sight sight{int(std::lower_bound(listed.begin(), listed.end(), seen[0]) - listed.begin()), 0, {}};
+    auto next = seen.begin();
+    for (size_t place = sight.begin; place < listed.size(); place++) {
+        if (listed[place] > *next) return false;
+        if (listed[place] == *next) {
+            ++next;
+        } else {
+            sight.holes.push_back(int(place));
+        }
+    }
+    listed.insert(listed.end(), next, seen.end());
+    sight.end = int(listed.size());
+    sights.push_back(std::move(sight));
+    return true;
+}
+
+}  // namespace
+
+std::optional<std::vector<TokenRun>> find_runs(const Tensor* attention, const std::vector<uint64_t>& ages) {
+    const Tensor *queries = attention->src[0], *mask = attention->src[3];
+    std::vector<TokenRun> runs;
+    std::vector<int32_t> seen;
+    for (int64_t slice = 0; slice < queries->ne[3]; slice++) {
+        std::vector<Column> columns = columns_by_age(attention, slice, ages);
+        size_t first_run = runs.size();
+        // Until the slice is done, its lists hold places in `columns`.
+        for (int64_t token = 0; token < queries->ne[1]; token++) {
+            const uint16_t* biases = mask ? mask->row<uint16_t>(token, 0, slice % mask->ne[3]) : nullptr;
+            seen.resize(columns.size());
+            size_t count = 0;
+            for (size_t place = 0; place < columns.size(); place++) {
+                uint16_t bias = biases ? biases[columns[place].index] : 0;
+                if (bias != 0 && bias != MINUS_INFINITY) return std::nullopt;
+                seen[count] = int32_t(place), count += bias == 0;
+            }
+            seen.resize(count);
+            if (token == 0 || !extend(runs.back().cells, seen, runs.back().sights)) {
+                runs.push_back({slice, token, seen, {{0, int(count), {}}}});
+            }
+        }
+        for (size_t i = first_run; i < runs.size(); i++) {
+            for (int32_t& entry : runs[i].cells) entry = columns[entry].cell;
+        }
+    }
+    return runs;
+}
+
+}  // namespace unspool

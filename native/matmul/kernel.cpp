@@ -1,0 +1,166 @@
+#include "matmul/kernel.h"
+
+#include <algorithm>
+
+#include "matmul/formats.h"
+
+namespace unspool {
+namespace {
+
+// A tile is VECTORS * LANES rows by a group of tokens. Its sums, a vector of weights for each part of its rows, and a
+// broadcast activation all stay in registers.
+constexpr int VECTORS = 2, ROWS = VECTORS * LANES;
+constexpr size_t PANEL_BYTES = 20 << 10;  // unpacked weights, which must stay in the L1 cache
+constexpr int FEW = 4;                    // tokens, up to which weights are used as they are unpacked
+
+// Asks for the rows that come next, evenly over a known number of ticks. A burst would stall on the few misses that a
+// core can have in flight, and leave memory idle for the rest of the time.
+class Prefetcher {
+  public:
+    Prefetcher(uintptr_t from, size_t bytes, size_t ticks) : at_(from), step_(divide_up(bytes, ticks)) {}
+    INLINE void tick() {
+        for (size_t offset = 0; offset < step_; offset += CACHE_LINE) prefetch(at_ + offset);
+        at_ += step_;
+    }
+
+  private:
+    uintptr_t at_;
+    size_t step_;
+};
+
+template <class Arithmetic>
+void convert(const float* activations, int blocks, int64_t slot, char* inputs) {
+    constexpr int GROUP = Arithmetic::GROUP;
+    auto* to = reinterpret_cast<typename Arithmetic::Input*>(inputs) + slot / GROUP * GROUP * blocks + slot % GROUP;
+    for (int b = 0; b < blocks; b++) Arithmetic::convert(activations + b * BLOCK, to[b * GROUP]);
+}
+
+// Decoding is bound by memory: each weight goes from there through registers, once.
+template <class Format, int T>
+void multiply_few(const Product& p, const char* weights, Floats (*out)[VECTORS]) {
+    using Arithmetic = typename Format::Arithmetic;
+    int units = p.blocks * BLOCK / Format::WEIGHTS;
+    for (int v = 0; v < VECTORS; v++) {
+        Rows rows{weights + v * LANES * p.stride, p.stride};
+        uintptr_t ahead = uintptr_t(rows.first) + ROWS * p.stride;
+        auto* x = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
+        Floats sums[T][1] = {};
+        for (int unit = 0; unit < units; unit++, rows.first += Format::BYTES) {
+            Format::unpack(rows, [&](const auto& w) INLINED {
+                constexpr int STEP = divide_up(LANES * Format::BYTES * BLOCK, Format::WEIGHTS);
+                UNROLL for (int offset = 0; offset < STEP; offset += CACHE_LINE) prefetch(ahead + offset);
+                Arithmetic::template multiply<1, T>(&w, x, sums);
+                x += Arithmetic::GROUP, ahead += STEP;
+            });
+        }
+        UNROLL for (int t = 0; t < T; t++) out[t][v] = sums[t][0];
+    }
+}
+
+template <class Arithmetic, int T>
+__attribute__((noinline)) void tile(const typename Arithmetic::Stored* __restrict panel,
+                                    const typename Arithmetic::Input* __restrict x, int blocks,
+                                    Floats (*__restrict sums)[VECTORS], Prefetcher& shared) {
+    Prefetcher ahead = shared;
+    for (int b = 0; b < blocks; b++) {
+        ahead.tick();
+        Arithmetic::template multiply<VECTORS, T>(panel + b * VECTORS, x + b * Arithmetic::GROUP, sums);
+    }
+    shared = ahead;
+}
+
+// Prefill is bound by arithmetic: a stretch of the rows is unpacked into a panel once, and serves every token.
+template <class Format>
+void multiply_many(const Product& p, const char* weights, Floats (*sums)[VECTORS], char* scratch) {
+    using Arithmetic = typename Format::Arithmetic;
+    using Stored = typename Arithmetic::Stored;
+    constexpr int GROUP = Arithmetic::GROUP, UNIT = Format::WEIGHTS / BLOCK;
+    constexpr int MOST = PANEL_BYTES / (VECTORS * sizeof(Stored)) / UNIT * UNIT;
+    static_assert(MOST > 0);
+    auto* panel = reinterpret_cast<Stored*>(scratch);
+    auto* inputs = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
+    size_t ticks = size_t(p.blocks) * (VECTORS + divide_up(p.tokens, GROUP));
+    Prefetcher ahead(uintptr_t(weights) + ROWS * p.stride, ROWS * p.stride, ticks);
+    std::memset(sums, 0, p.tokens * sizeof *sums);
+    int stretch = round_up(divide_up(p.blocks, divide_up(p.blocks, MOST)), UNIT);
+    for (int first = 0; first < p.blocks; first += stretch) {
+        int blocks = std::min(stretch, p.blocks - first);
+        for (int v = 0; v < VECTORS; v++) {
+            Rows rows{weights + v * LANES * p.stride + first / UNIT * Format::BYTES, p.stride};
+            for (int b = 0; b < blocks; rows.first += Format::BYTES) {
+                Format::unpack(rows, [&](const auto& w) INLINED {
+                    ahead.tick();
+                    panel[b++ * VECTORS + v] = w;
+                });
+            }
+        }
+        for (int t = 0; t < p.tokens; t += GROUP) {
+            with_constant<GROUP>(p.tokens - t, [&](auto count) INLINED {
+                tile<Arithmetic, count>(panel, inputs + size_t(t) * p.blocks + first * GROUP, blocks, sums + t, ahead);
+            });
+        }
+    }
+}
+
+// Scratch holds a panel, each token's sums, and a padded copy of the last rows if they do not fill a tile.
+template <class Format>
+void multiply(const Product& p, char* scratch) {
+    auto* sums = reinterpret_cast<Floats(*)[VECTORS]>(scratch + PANEL_BYTES);
+    for (int64_t row = p.first_row; row < p.end_row; row += ROWS) {
+        const char* weights = p.weights + row * p.stride;
+        size_t rows = std::min<int64_t>(ROWS, p.end_row - row);
+        if (rows < ROWS) {
+            char* padded = static_cast<char*>(std::memset(sums + p.tokens, 0, ROWS * p.stride));
+            size_t row_bytes = size_t(p.blocks) * BLOCK / Format::WEIGHTS * Format::BYTES;
+            weights = static_cast<char*>(std::memcpy(padded, weights, (rows - 1) * p.stride + row_bytes));
+        }
+        if (p.tokens <= FEW) {
+            with_constant<FEW>(p.tokens, [&](auto count) { multiply_few<Format, count>(p, weights, sums); });
+        } else {
+            multiply_many<Format>(p, weights, sums, scratch);
+        }
+        for (int t = 0; t < p.tokens; t++) {
+            if (rows == ROWS) {
+                UNROLL for (int v = 0; v < VECTORS; v++) store(p.outputs[t] + row + v * LANES, sums[t][v]);
+            } else {
+                std::memcpy(p.outputs[t] + row, sums[t], rows * sizeof(float));
+            }
+        }
+    }
+}
+
+template <class Format, class Arithmetic = typename Format::Arithmetic>
+constexpr Kernel KERNEL{Arithmetic::GROUP, sizeof(typename Arithmetic::Input), convert<Arithmetic>, multiply<Format>};
+
+}  // namespace
+
+const int Kernel::PANEL_ROWS = ROWS;
+
+size_t Kernel::scratch_bytes(size_t stride, int tokens) {
+    return PANEL_BYTES + ROWS * (tokens * sizeof(float) + stride);
+}
+
+const Kernel* Kernel::of(Type type) {
+    switch (type) {
+        case Type::F32:
+            return &KERNEL<F32>;
+        case Type::F16:
+            return &KERNEL<F16>;
+        case Type::Q8_0:
+            return &KERNEL<Q8_0>;
+        case Type::Q4_0:
+            return &KERNEL<Nibbles<4>>;
+        case Type::Q5_0:
+            return &KERNEL<Nibbles<5>>;
+        case Type::Q4_K:
+            return &KERNEL<KNibbles<4>>;
+        case Type::Q5_K:
+            return &KERNEL<KNibbles<5>>;
+        case Type::Q6_K:
+            return &KERNEL<Q6_K>;
+        default:
+            return nullptr;
+    }
+}
+
+}  // namespace unspool

@@ -1,0 +1,40 @@
+// Matrix products with weights, dense or mixture-of-experts: cuts them into tasks for a kernel.
+#pragma once
+
+#include <vector>
+
+#include "ggml_abi.h"
+#include "matmul/kernel.h"
+#include "plan.h"
+
+namespace unspool {
+
+class Matmul {
+  public:
+    void begin_graph() { converted_ = nullptr; }
+    // Sees every node of the graph, in case it overwrites activations that have been converted.
+    void notice(const Tensor* node);
+    bool plan_dense(Plan& plan, const Tensor* node);
+    bool plan_experts(Plan& plan, const Tensor* node);
+
+  private:
+    // The tokens that go to one expert, in consecutive slots of `inputs_`.
+    struct Expert {
+        int64_t number, first_slot;
+        int tokens;
+    };
+    void route(const Tensor* node, int group);
+
+    // Activations are converted once for the products that share them: queries, keys and values; gate and up.
+    Buffer inputs_;
+    const Tensor* converted_ = nullptr;
+    const Kernel* converted_for_ = nullptr;
+
+    // Filled while the graph runs, since it computes the routing.
+    std::vector<Expert> experts_;
+    std::vector<int64_t> next_slots_;
+    std::vector<const float*> sources_;  // for each slot; null in one that pads a group
+    std::vector<float*> outputs_;
+};
+
+}  // namespace unspool

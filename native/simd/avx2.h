@@ -1,0 +1,62 @@
+// The primitives that simd.h describes, for AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+namespace unspool {
+
+constexpr int LANES = 8, REGISTERS = 16;
+constexpr bool SIGNED_CODES = false;
+using Floats = float __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+
+INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)from)); }
+INLINE void store_halves(void* to, Floats x) { _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, 0)); }
+INLINE void split_halves(Ints x, Floats& low, Floats& high) {
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    __m256i sorted = _mm256_permute4x64_epi64(_mm256_shuffle_epi8((__m256i)x, _mm256_set_m128i(order, order)), 0xD8);
+    low = _mm256_cvtph_ps(_mm256_castsi256_si128(sorted));
+    high = _mm256_cvtph_ps(_mm256_extracti128_si256(sorted, 1));
+}
+
+INLINE __m128i to_shorts(Ints x) {
+    return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+INLINE void store_shorts(void* to, Ints x) { _mm_storeu_si128((__m128i*)to, to_shorts(x)); }
+INLINE void store_bytes(void* to, Ints x) {
+    _mm_storel_epi64((__m128i*)to, _mm_packs_epi16(to_shorts(x), to_shorts(x)));
+}
+INLINE Ints load_bytes(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+
+template <class Address>
+INLINE Ints load_quads(Address quad) {
+    return (Ints)_mm256_loadu2_m128i((const __m128i*)quad(1), (const __m128i*)quad(0));
+}
+INLINE Ints zip_low(Ints a, Ints b) { return (Ints)_mm256_unpacklo_epi32((__m256i)a, (__m256i)b); }
+INLINE Ints zip_high(Ints a, Ints b) { return (Ints)_mm256_unpackhi_epi32((__m256i)a, (__m256i)b); }
+INLINE Ints zip_low_pairs(Ints a, Ints b) { return (Ints)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b); }
+INLINE Ints zip_high_pairs(Ints a, Ints b) { return (Ints)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b); }
+
+// Keeps the compiler from regrouping a chain of additions, which would need more registers than there are.
+INLINE Ints in_order(Ints sum) {
+    asm("" : "+x"(sum));
+    return sum;
+}
+
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return in_order((Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
+}
+
+// A lane holds two 16-bit sums, which may wrap on the way as long as their final values fit.
+INLINE int32_t byte_sum_start(int32_t first, int32_t second) {
+    return int32_t(uint16_t(first) | uint32_t(second) << 16);
+}
+INLINE Ints dot_bytes(Ints sum, Ints codes, Ints x) {
+    return in_order((Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)codes, (__m256i)x)));
+}
+INLINE Ints byte_sum_total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+
+}  // namespace unspool

@@ -1,0 +1,49 @@
+// The primitives that simd.h describes, for AVX-512 with VNNI.
+#pragma once
+
+#include <immintrin.h>
+
+namespace unspool {
+
+constexpr int LANES = 16, REGISTERS = 32;
+constexpr bool SIGNED_CODES = false;
+using Floats = float __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+
+INLINE Floats load_halves(const void* from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)from)); }
+INLINE void store_halves(void* to, Floats x) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x, 0)); }
+INLINE void split_halves(Ints x, Floats& low, Floats& high) {
+    low = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)x));
+    high = _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)(x >> 16)));
+}
+
+INLINE void store_shorts(void* to, Ints x) { _mm256_storeu_si256((__m256i*)to, _mm512_cvtepi32_epi16((__m512i)x)); }
+INLINE void store_bytes(void* to, Ints x) { _mm_storeu_si128((__m128i*)to, _mm512_cvtepi32_epi8((__m512i)x)); }
+INLINE Ints load_bytes(const void* from) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)from)); }
+
+template <class Address>
+INLINE Ints load_quads(Address quad) {
+    __m512i all = _mm512_castsi128_si512(_mm_loadu_si128((const __m128i*)quad(0)));
+    all = _mm512_inserti32x4(all, _mm_loadu_si128((const __m128i*)quad(1)), 1);
+    all = _mm512_inserti32x4(all, _mm_loadu_si128((const __m128i*)quad(2)), 2);
+    return (Ints)_mm512_inserti32x4(all, _mm_loadu_si128((const __m128i*)quad(3)), 3);
+}
+INLINE Ints zip_low(Ints a, Ints b) { return (Ints)_mm512_unpacklo_epi32((__m512i)a, (__m512i)b); }
+INLINE Ints zip_high(Ints a, Ints b) { return (Ints)_mm512_unpackhi_epi32((__m512i)a, (__m512i)b); }
+INLINE Ints zip_low_pairs(Ints a, Ints b) { return (Ints)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b); }
+INLINE Ints zip_high_pairs(Ints a, Ints b) { return (Ints)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b); }
+
+INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+}
+
+INLINE int32_t byte_sum_start(int32_t first, int32_t second) { return first + second; }
+INLINE Ints dot_bytes(Ints sum, Ints codes, Ints x) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)codes, (__m512i)x);
+}
+INLINE Ints byte_sum_total(Ints sum) { return sum; }
+
+}  // namespace unspool

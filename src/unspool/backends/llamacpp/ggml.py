@@ -1,0 +1,75 @@
+"""Build and run small ggml graphs, for checking kernels. ggml aborts on shapes that do not fit together."""
+
+import ctypes
+from typing import Any, Self
+
+import numpy as np
+from llama_cpp._ggml import libggml
+from numpy.typing import ArrayLike, NDArray
+
+Tensor = ctypes.c_void_p
+
+TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q5_0": 6, "q8_0": 8, "q4_K": 12, "q5_K": 13, "q6_K": 14, "i32": 26, "i64": 27}
+"""The numbers that GGUF files use."""
+
+
+class _InitParams(ctypes.Structure):
+    _fields_ = (("size", ctypes.c_size_t), ("buffer", ctypes.c_void_p), ("no_alloc", ctypes.c_bool))
+
+
+def call(name: str, returns: Any, *arguments: Any) -> Any:
+    """Call one of ggml's functions. A Python float goes in as a C float, and an int as 64 bits."""
+    function = libggml[name]  # a new object, so that other users of the library keep their own signatures
+    function.restype = returns
+    plain = {float: ctypes.c_float, int: ctypes.c_int64}
+    return function(*(plain[type(value)](value) if type(value) in plain else value for value in arguments))
+
+
+class Graph:
+    """Shapes are NumPy's, with the innermost axis last. ggml lists axes the other way round."""
+
+    def __init__(self, size: int = 2**22) -> None:
+        self._context = Tensor(call("ggml_init", ctypes.c_void_p, _InitParams(size, None, False)))
+        self.handle = Tensor(call("ggml_new_graph", ctypes.c_void_p, self._context))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        call("ggml_free", None, self._context)
+
+    def op(self, name: str, *arguments: Any) -> Tensor:
+        """Add the node that `ggml_<name>` makes."""
+        node = Tensor(call(f"ggml_{name}", ctypes.c_void_p, self._context, *arguments))
+        call("ggml_build_forward_expand", None, self.handle, node)
+        return node
+
+    def input(self, values: ArrayLike, kind: str = "f32") -> Tensor:
+        """A tensor of `values`, quantised by ggml if `kind` asks for that."""
+        array = np.ascontiguousarray(values, {"i32": np.int32, "i64": np.int64}.get(kind, np.float32))
+        tensor = self.op("new_tensor", TYPES[kind], array.ndim, (ctypes.c_int64 * array.ndim)(*array.shape[::-1]))
+        memory, width = self.memory(tensor), array.shape[-1]
+        if array.dtype != np.float32:
+            memory[:] = array.view(np.uint8).ravel()
+        else:
+            call(
+                "ggml_quantize_chunk",
+                None,
+                TYPES[kind],
+                array.ctypes,
+                memory.ctypes,
+                0,
+                array.size // width,
+                width,
+                None,
+            )
+        return tensor
+
+    def run(self, threads: int) -> None:
+        call("ggml_graph_compute_with_ctx", None, self._context, self.handle, threads)
+
+    @staticmethod
+    def memory(tensor: Tensor) -> NDArray[np.uint8]:
+        """A tensor's bytes, valid while the graph is."""
+        data = call("ggml_get_data", ctypes.POINTER(ctypes.c_uint8), tensor)
+        return np.ctypeslib.as_array(data, (call("ggml_nbytes", ctypes.c_size_t, tensor),))

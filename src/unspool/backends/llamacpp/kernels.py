@@ -1,0 +1,118 @@
+"""Hook Unspool's CPU kernels into llama.cpp, if it is the release that they know and they agree with its own."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import NamedTuple
+
+import llama_cpp
+from llama_cpp._ggml import libggml
+
+from unspool import extension
+from unspool.backends.llamacpp import ggml, selfcheck
+
+_KNOWN_RELEASE = "0.3.38", "f5e6915"
+"""Of llama-cpp-python, and the commit of its ggml: the one that native/ggml_abi.h describes."""
+_EXTRA_BUFFER_TYPES = "_Z39ggml_backend_cpu_get_extra_buffer_typesv"
+_OBJECT_HEADER = 32  # bytes that ggml keeps before each tensor
+_CPU = 0
+_installing = threading.Lock()
+
+
+class Session:
+    """The kernels' working memory for one llama.cpp context."""
+
+    def __init__(self, library: ctypes.PyDLL) -> None:
+        self._library = library
+        self._handle = ctypes.c_void_p(library.unspool_new_session())
+        self.close = weakref.finalize(self, library.unspool_free_session, self._handle)
+        self.close.atexit = False  # an engine may still be running then
+
+    @contextmanager
+    def entered(self, stop: ctypes.Array[ctypes.c_char] | None = None) -> Iterator[None]:
+        """Graphs that this thread runs meanwhile use the kernels. They give up once `stop` holds a byte other than 0."""
+        self._library.unspool_enter(self._handle, stop)
+        try:
+            yield
+        finally:
+            self._library.unspool_enter(None, None)
+
+    def taken(self) -> int:
+        """How many nodes the kernels have been given."""
+        return int(self._library.unspool_nodes_taken(self._handle))
+
+
+class Kernels(NamedTuple):
+    description: str
+    ours: extension.Extension | None = None
+
+    def new_session(self) -> Session | None:
+        return self.ours and Session(self.ours.library)
+
+    def wants_repacking(self, weights_by_type: Mapping[int, int]) -> bool:
+        """Whether llama.cpp should copy weights into its own layouts, which only its own kernels read.
+
+        Not if ours cover nearly all of them. On Arm it always does, since ours have not been timed there.
+        """
+        if self.ours is None or self.ours.instruction_set == "neon":
+            return True
+        uncovered = sum(count for kind, count in weights_by_type.items() if kind not in ggml.TYPES.values())
+        return uncovered > sum(weights_by_type.values()) / 10
+
+
+def choose(wanted: str, *, on_gpu: bool) -> Kernels:
+    if wanted == "llama.cpp" or on_gpu:
+        return Kernels(f"llama.cpp ({'the model is on a GPU' if on_gpu else 'as asked'})")
+    with _installing:
+        found = _installed()
+    return (
+        Kernels(f"llama.cpp ({found})")
+        if isinstance(found, str)
+        else Kernels(f"unspool {found.instruction_set}", found)
+    )
+
+
+@cache
+def _installed() -> extension.Extension | str:
+    """The kernels once they are hooked in and checked, or why they cannot be used."""
+    found = extension.load()
+    if isinstance(found, str):
+        return found
+    library = found.library
+    library.unspool_new_session.restype = ctypes.c_void_p
+    library.unspool_install.restype = ctypes.c_bool
+    library.unspool_nodes_taken.restype = ctypes.c_int64
+    try:
+        if not _is_known(library) or not _install(library):
+            return f"Unspool's kernels need the llama.cpp that comes in llama-cpp-python {_KNOWN_RELEASE[0]}"
+    except AttributeError:
+        return "this build of llama.cpp does not export the functions that Unspool's kernels need"
+    session = Session(library)
+    failed = selfcheck.mismatch(session.entered, session.taken)
+    return found if failed is None else f"Unspool's kernels failed their self-check, at {failed}"
+
+
+def _is_known(library: ctypes.PyDLL) -> bool:
+    commit = ggml.call("ggml_commit", ctypes.c_char_p).decode()
+    return bool(
+        llama_cpp.__version__ == _KNOWN_RELEASE[0]
+        and (commit.startswith(_KNOWN_RELEASE[1]) or commit == "unknown")  # as it is where git was missing
+        and ggml.call("ggml_tensor_overhead", ctypes.c_size_t) == library.unspool_tensor_size() + _OBJECT_HEADER
+    )
+
+
+def _install(library: ctypes.PyDLL) -> bool:
+    def pointer(name: str, *arguments: object) -> ctypes.c_void_p:
+        return ctypes.c_void_p(ggml.call(name, ctypes.c_void_p, *arguments))
+
+    buffer_types, device = pointer(_EXTRA_BUFFER_TYPES), pointer("ggml_backend_dev_by_type", _CPU)
+    # The model loader copies that list on first use. Have it do so now, so that it never places weights with us.
+    registry = pointer("ggml_backend_dev_backend_reg", device)
+    copy_list = ggml.call(
+        "ggml_backend_reg_get_proc_address", ctypes.c_void_p, registry, b"ggml_backend_dev_get_extra_bufts"
+    )
+    ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(copy_list)(device)
+    return bool(library.unspool_install(buffer_types, device, libggml["ggml_op_name"], libggml["ggml_type_name"]))

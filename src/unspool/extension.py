@@ -1,0 +1,31 @@
+"""Loads the compiled kernels of `native/`, in the build that suits this CPU."""
+
+import ctypes
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Extension(NamedTuple):
+    instruction_set: str
+    library: ctypes.PyDLL
+    """Its calls are all short, so they keep the GIL: giving it up costs more than they do."""
+
+
+@cache
+def load() -> Extension | str:
+    """The kernels, or why there are none."""
+    # In an editable install the package has two folders: its source, and its compiled part.
+    folders = [Path(folder, "_native") for folder in import_module("unspool").__path__]
+    folder = next((folder for folder in folders if (folder / "libunspool_cpu.so").exists()), None)
+    if folder is None:
+        return "Unspool was installed without its kernels"
+    try:
+        cpu = ctypes.PyDLL(str(folder / "libunspool_cpu.so"))
+        cpu.unspool_instruction_sets.restype = ctypes.c_char_p
+        for name in cpu.unspool_instruction_sets().decode().split():
+            return Extension(name, ctypes.PyDLL(str(folder / f"libunspool_{name}.so")))
+    except OSError as error:
+        return f"Unspool's kernels cannot be loaded: {error}"
+    return "this CPU has neither AVX2 nor NEON with dot products"
