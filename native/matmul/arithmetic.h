@@ -97,9 +97,7 @@ struct Int16 {
     struct Weights {
         Ints codes[8];
         Floats scales[1];
-        INLINE Ints pair(int j) const {
-            return (Ints)((Shorts)(j % 2 ? codes[j / 2] : shift_left(codes[j / 2], 8)) >> 8);
-        }
+        INLINE Ints pair(int j) const { return j % 2 ? (Ints)((Shorts)codes[j / 2] >> 8) : even_bytes(codes[j / 2]); }
     };
     struct Stored {
         Ints pairs[16];

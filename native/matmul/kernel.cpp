@@ -12,6 +12,7 @@ namespace {
 constexpr int VECTORS = 2, ROWS = VECTORS * LANES;
 constexpr size_t PANEL_BYTES = 20 << 10;  // unpacked weights, which must stay in the L1 cache
 constexpr int FEW = 4;                    // tokens, up to which weights are used as they are unpacked
+constexpr int STREAM_LEAD = 512; // bytes that prefetching runs ahead of a stream
 
 // Asks for the rows that come next, evenly over a known number of ticks. A burst would stall on the few misses that a
 // core can have in flight, and leave memory idle for the rest of the time.
@@ -35,25 +36,34 @@ void convert(const float* activations, int blocks, int64_t slot, char* inputs) {
     for (int b = 0; b < blocks; b++) Arithmetic::convert(activations + b * BLOCK, to[b * GROUP]);
 }
 
-// Decoding is bound by memory: each weight goes from there through registers, once.
+// Decoding is bound by memory: each weight goes from there through registers, once. Lane i takes the row that is
+// i * `apart` after `first`. Far apart, the lanes are long separate streams, which memory serves faster than one.
 template <class Format, int T>
-void multiply_few(const Product& p, const char* weights, Floats (*out)[VECTORS]) {
+void multiply_few(const Product& p, int64_t first, int64_t end, int64_t apart) {
     using Arithmetic = typename Format::Arithmetic;
     int units = p.blocks * BLOCK / Format::WEIGHTS;
-    for (int v = 0; v < VECTORS; v++) {
-        Rows rows{weights + v * LANES * p.stride, p.stride};
-        uintptr_t ahead = uintptr_t(rows.first) + ROWS * p.stride;
+    for (int64_t row = first; row < end; row++) {
+        Rows rows{p.weights + row * p.stride, apart * p.stride};
         auto* x = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
         Floats sums[T][1] = {};
         for (int unit = 0; unit < units; unit++, rows.first += Format::BYTES) {
+            uintptr_t ahead = uintptr_t(rows.first) + STREAM_LEAD;
+            int block = 0;
             Format::unpack(rows, [&](const auto& w) INLINED {
-                constexpr int STEP = divide_up(LANES * Format::BYTES * BLOCK, Format::WEIGHTS);
-                UNROLL for (int offset = 0; offset < STEP; offset += CACHE_LINE) prefetch(ahead + offset);
+                // Each block asks for the next unit of its share of the lanes.
+                constexpr int BLOCKS = Format::WEIGHTS / BLOCK, SHARE = divide_up(LANES, BLOCKS);
+                UNROLL for (int i = 0; i < SHARE; i++) {
+                    UNROLL for (int offset = 0; offset < Format::BYTES; offset += CACHE_LINE) {
+                        prefetch(ahead + (block * SHARE + i) % LANES * rows.stride + offset);
+                    }
+                }
                 Arithmetic::template multiply<1, T>(&w, x, sums);
-                x += Arithmetic::GROUP, ahead += STEP;
+                x += Arithmetic::GROUP, block++;
             });
         }
-        UNROLL for (int t = 0; t < T; t++) out[t][v] = sums[t][0];
+        UNROLL for (int t = 0; t < T; t++) {
+            UNROLL for (int i = 0; i < LANES; i++) p.outputs[t][row + i * apart] = sums[t][0][i];
+        }
     }
 }
 
@@ -104,21 +114,17 @@ void multiply_many(const Product& p, const char* weights, Floats (*sums)[VECTORS
 
 // Scratch holds a panel, each token's sums, and a padded copy of the last rows if they do not fill a tile.
 template <class Format>
-void multiply(const Product& p, char* scratch) {
+void multiply_tiles(const Product& p, int64_t first, int64_t end, char* scratch) {
     auto* sums = reinterpret_cast<Floats(*)[VECTORS]>(scratch + PANEL_BYTES);
-    for (int64_t row = p.first_row; row < p.end_row; row += ROWS) {
+    for (int64_t row = first; row < end; row += ROWS) {
         const char* weights = p.weights + row * p.stride;
-        size_t rows = std::min<int64_t>(ROWS, p.end_row - row);
+        size_t rows = std::min<int64_t>(ROWS, end - row);
         if (rows < ROWS) {
             char* padded = static_cast<char*>(std::memset(sums + p.tokens, 0, ROWS * p.stride));
             size_t row_bytes = size_t(p.blocks) * BLOCK / Format::WEIGHTS * Format::BYTES;
             weights = static_cast<char*>(std::memcpy(padded, weights, (rows - 1) * p.stride + row_bytes));
         }
-        if (p.tokens <= FEW) {
-            with_constant<FEW>(p.tokens, [&](auto count) { multiply_few<Format, count>(p, weights, sums); });
-        } else {
-            multiply_many<Format>(p, weights, sums, scratch);
-        }
+        multiply_many<Format>(p, weights, sums, scratch);
         for (int t = 0; t < p.tokens; t++) {
             if (rows == ROWS) {
                 UNROLL for (int v = 0; v < VECTORS; v++) store(p.outputs[t] + row + v * LANES, sums[t][v]);
@@ -127,6 +133,24 @@ void multiply(const Product& p, char* scratch) {
             }
         }
     }
+}
+
+template <class Format>
+void multiply(const Product& p, char* scratch) {
+    if (p.tokens > FEW) {
+        auto edge = [&](int part) { return std::min(p.rows, divide_up(p.rows, ROWS) * part / p.parts * ROWS); };
+        return multiply_tiles<Format>(p, edge(p.part), edge(p.part + 1), scratch);
+    }
+    // Streams a multiple of 4 KiB apart would all compete for one set of the L1 cache.
+    int64_t apart = p.rows / LANES;
+    if (apart > 1 && apart * p.stride % 2048 == 0) apart--;
+    with_constant<FEW>(p.tokens, [&](auto count) {
+        multiply_few<Format, count>(p, apart * p.part / p.parts, apart * (p.part + 1) / p.parts, apart);
+        if (p.part + 1 < p.parts) return;
+        int64_t left = apart * LANES;
+        if (p.rows - left >= LANES) multiply_few<Format, count>(p, left, left + 1, 1), left += LANES;
+        multiply_tiles<Format>(p, left, p.rows, scratch);
+    });
 }
 
 template <class Format, class Arithmetic = typename Format::Arithmetic>

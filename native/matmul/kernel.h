@@ -1,4 +1,4 @@
-// The product of a range of rows of weights with some tokens, for each weight format.
+// The product of some rows of weights with some tokens, for each weight format.
 #pragma once
 
 #include "ggml_abi.h"
@@ -8,7 +8,8 @@ namespace unspool {
 struct Product {
     const char* weights;  // row 0
     size_t stride;
-    int64_t first_row, end_row;
+    int64_t rows;
+    int part, parts;  // the share of the rows to compute. Consecutive parts are consecutive in memory.
     int blocks;  // of 32 weights, in a row
     int tokens;
     const char* inputs;     // converted activations: [group of tokens][block][token in the group]
@@ -16,7 +17,7 @@ struct Product {
 };
 
 struct Kernel {
-    // Rows in a register tile. A range of rows starts at a multiple of it.
+    // Rows in a register tile. There should be no more parts than tiles.
     static const int PANEL_ROWS;
 
     int group;           // tokens in a register tile

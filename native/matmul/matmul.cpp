@@ -26,16 +26,7 @@ int pass_length(const Kernel& kernel, int blocks, int64_t tokens) {
 
 // Part `part` of `parts` of a matrix's rows, without any tokens yet.
 Product rows_of(const Tensor* weights, int64_t matrix, int64_t part, int64_t parts) {
-    int64_t rows = weights->ne[1], panels = divide_up(rows, Kernel::PANEL_ROWS);
-    auto edge = [&](int64_t i) { return std::min(rows, panels * i / parts * Kernel::PANEL_ROWS); };
-    return {weights->row<char>(0, matrix),
-            weights->nb[1],
-            edge(part),
-            edge(part + 1),
-            int(weights->ne[0] / BLOCK),
-            0,
-            nullptr,
-            nullptr};
+    return {weights->row<char>(0, matrix), weights->nb[1], weights->ne[1], int(part), int(parts), int(weights->ne[0] / BLOCK), 0, nullptr, nullptr};
 }
 
 int64_t parts_for(const Plan& plan, const Tensor* weights, int64_t tokens) {

@@ -40,6 +40,8 @@ INLINE Ints zip_high(Ints a, Ints b) { return (Ints)_mm256_unpackhi_epi32((__m25
 INLINE Ints zip_low_pairs(Ints a, Ints b) { return (Ints)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b); }
 INLINE Ints zip_high_pairs(Ints a, Ints b) { return (Ints)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b); }
 
+INLINE Ints even_bytes(Ints x) { return (Ints)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)x); }
+
 // Keeps the compiler from regrouping a chain of additions, which would need more registers than there are.
 INLINE Ints in_order(Ints sum) {
     asm("" : "+x"(sum));

@@ -36,6 +36,8 @@ INLINE Ints zip_high(Ints a, Ints b) { return (Ints)_mm512_unpackhi_epi32((__m51
 INLINE Ints zip_low_pairs(Ints a, Ints b) { return (Ints)_mm512_unpacklo_epi64((__m512i)a, (__m512i)b); }
 INLINE Ints zip_high_pairs(Ints a, Ints b) { return (Ints)_mm512_unpackhi_epi64((__m512i)a, (__m512i)b); }
 
+INLINE Ints even_bytes(Ints x) { return (Ints)_mm512_maddubs_epi16(_mm512_set1_epi16(1), (__m512i)x); }
+
 INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
     return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 }

@@ -40,6 +40,8 @@ INLINE Ints zip_high(Ints a, Ints b) { return vzip2q_s32(a, b); }
 INLINE Ints zip_low_pairs(Ints a, Ints b) { return (Ints)vzip1q_s64((int64x2_t)a, (int64x2_t)b); }
 INLINE Ints zip_high_pairs(Ints a, Ints b) { return (Ints)vzip2q_s64((int64x2_t)a, (int64x2_t)b); }
 
+INLINE Ints even_bytes(Ints x) { return (Ints)vmovl_s8(vmovn_s16((int16x8_t)x)); }
+
 INLINE Ints dot_shorts(Ints sum, Ints a, Ints b) {
     int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
     return vaddq_s32(sum, vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));

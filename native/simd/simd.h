@@ -7,6 +7,7 @@
 //   split_halves                  the two F16 numbers in each lane
 //   load_quads                    quad i from the address `quad(i)`
 //   zip_low, zip_high, *_pairs    interleave half of each quad of two vectors, by lanes or by pairs of lanes
+//   even_bytes                    the low byte of each 16 bits, extended by its sign
 //   dot_shorts                    add the two 16-bit products in each lane
 //   dot_bytes                     add the four 8-bit products in each lane. Codes are unsigned unless SIGNED_CODES.
 //                                 A sum begins at byte_sum_start(for bytes 0 and 1, for bytes 2 and 3) and is read
