@@ -71,12 +71,16 @@ class Prefetcher {
     const int32_t *cell_, *end_;
 };
 
-// Unpacks a block of keys into panel[dimension][key]. A short block repeats its last key.
-void unpack_keys(const Cache& keys, int head, const int32_t* cells, int count, Floats (*panel)[VECTORS], float* spare,
+// Unpacks a block of keys into panel[dimension][key]. A short block is padded.
+OUTLINED void unpack_keys(const Cache& keys, int head, const int32_t* cells, int count, Floats (*panel)[VECTORS], float* spare,
                  Prefetcher& shared) {
     Prefetcher ahead = shared;
     int dims = keys.dims;
     for (int v = 0; v < VECTORS; v++) {
+        if (v * LANES >= count) {
+ for (int d = 0; d < dims; d++) panel[d][v] = Floats{};
+ continue;
+ }
         const char* rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = keys.row(cells[std::min(v * LANES + i, count - 1)], head);
         Ints words[4];
@@ -100,7 +104,7 @@ void unpack_keys(const Cache& keys, int head, const int32_t* cells, int count, F
 
 // scores[query][key] for Q queries and a block of keys.
 template <int Q>
-void score(const float* queries, int dims, const Floats (*panel)[VECTORS], float* scores, Prefetcher& shared) {
+OUTLINED void score(const float* queries, int dims, const Floats (*panel)[VECTORS], float* scores, Prefetcher& shared) {
     Prefetcher ahead = shared;
     Floats sums[Q][VECTORS] = {};
     for (int first = 0; first < dims; first += 4) {
@@ -139,14 +143,14 @@ INLINE void weigh(const float* weights, int count, Value value, float* out, int 
 
 // From values that were decoded into panel[key][dimension].
 template <int Q, int N>
-void weigh_panel(const float* weights, int count, const float* panel, int dims, float* out) {
+OUTLINED void weigh_panel(const float* weights, int count, const float* panel, int dims, float* out) {
     auto value = [=](int key, int v) INLINED { return load(panel + key * dims + v * LANES); };
     weigh<Q, N>(weights, count, value, out, dims + LANES);
 }
 
 // Straight from an F16 cache, for queries that fit one register tile.
 template <int Q, int N>
-void weigh_cached(const float* weights, int count, const char* first, size_t stride, const int32_t* cells, int dims,
+OUTLINED void weigh_cached(const float* weights, int count, const char* first, size_t stride, const int32_t* cells, int dims,
                   float* out, Prefetcher& shared) {
     Prefetcher ahead = shared;
     auto value = [&](int key, int v) INLINED {
@@ -158,7 +162,7 @@ void weigh_cached(const float* weights, int count, const char* first, size_t str
 }
 
 // Turns one query's scores for the segment that begins at `start` into weights, and starts its partial result.
-void softmax(float* scores, int start, int count, const Sight& sight, float cap, float* partial, int dims) {
+OUTLINED void softmax(float* scores, int start, int count, const Sight& sight, float cap, float* partial, int dims) {
     int padded = round_up(count, LANES);
     if (cap != 0) {
         for (int i = 0; i < padded; i += LANES)

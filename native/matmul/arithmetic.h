@@ -77,8 +77,8 @@ struct Int8 {
             }
             UNROLL for (int t = 0; t < T; t++) {
                 UNROLL for (int r = 0; r < R; r++) {
-                    Floats scaled = to_floats(byte_sum_total(dots[t][r])) * w[r].scales[part];
-                    sums[t][r] = fma(scaled, splat(x[t].scale), sums[t][r]);
+                    Floats dot = to_floats(byte_sum_total(dots[t][r]));
+                    sums[t][r] = fma(dot, w[r].scales[part] * x[t].scale, sums[t][r]);
                     if (HAS_OFFSET && part == 0) sums[t][r] = fma(w[r].offset, splat(x[t].total), sums[t][r]);
                 }
             }
@@ -129,7 +129,7 @@ struct Int16 {
         }
         UNROLL for (int t = 0; t < T; t++) {
             UNROLL for (int r = 0; r < R; r++) {
-                sums[t][r] = fma(to_floats(dots[t][r]) * w[r].scales[0], splat(x[t].scale), sums[t][r]);
+                sums[t][r] = fma(to_floats(dots[t][r]), w[r].scales[0] * x[t].scale, sums[t][r]);
             }
         }
     }

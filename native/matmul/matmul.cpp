@@ -9,7 +9,8 @@ namespace {
 // weights again.
 constexpr size_t PASS_BYTES = 320 << 10;
 constexpr int SHORTEST_PASS = 96, LONGEST_PASS = 256;
-constexpr int64_t WEIGHTS_IN_TASK = 24 << 10;
+// Each thread gets a task once there is the least for each. More tasks even out the load, but break the streams.
+constexpr int64_t LEAST_WEIGHTS_IN_TASK = 16 << 10, WEIGHTS_IN_TASK = 80 << 10;
 
 const Kernel* kernel_for(const Tensor* node) {
     const Tensor *weights = node->src[0], *x = node->src[1];
@@ -31,7 +32,8 @@ Product rows_of(const Tensor* weights, int64_t matrix, int64_t part, int64_t par
 
 int64_t parts_for(const Plan& plan, const Tensor* weights, int64_t tokens) {
     int64_t work = weights->ne[0] * weights->ne[1] * divide_up(tokens, 4);
-    return plan.tasks_for(divide_up(weights->ne[1], Kernel::PANEL_ROWS), work / WEIGHTS_IN_TASK);
+    int64_t enough = std::max(work / WEIGHTS_IN_TASK, std::min<int64_t>(work / LEAST_WEIGHTS_IN_TASK, plan.threads));
+    return plan.tasks_for(divide_up(weights->ne[1], Kernel::PANEL_ROWS), enough);
 }
 
 }  // namespace

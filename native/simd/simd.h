@@ -21,6 +21,7 @@
 
 #define INLINE inline __attribute__((always_inline))
 #define INLINED __attribute__((always_inline))
+#define OUTLINED __attribute__((noinline))  // an inner loop, which gets all the registers to itself
 #define UNROLL _Pragma("GCC unroll 32")
 
 #if defined(UNSPOOL_AVX512)
