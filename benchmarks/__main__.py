@@ -4,24 +4,44 @@ import platform
 import sys
 import warnings
 
+from benchmarks.build_llama_server import PROGRAM
 from benchmarks.common import Setup
 from unspool import machine
 from unspool.hub import names, resolve
 
-GROUPS = ("streams", "turns", "drafts", "window", "sampling", "backends", "conversations", "tuner", "serving", "scale")
+GROUPS = (
+    "llama_server",
+    "kernels",
+    "streams",
+    "turns",
+    "window",
+    "sampling",
+    "backends",
+    "conversations",
+    "tuner",
+    "serving",
+    "scale",
+)
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the table of docs/performance.md.")
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the tables of docs/performance.md.")
 parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"Some of {', '.join(GROUPS)}; or GROUP.FUNCTION.")
 parser.add_argument("--model", help="Default: the default model.")
 parser.add_argument("--threads", type=int, default=machine.cores())
-parser.add_argument("--llama-server", metavar="PROGRAM", help="A natively compiled llama-server, to start as a peer.")
+parser.add_argument(
+    "--llama-server",
+    metavar="PROGRAM",
+    default=PROGRAM if PROGRAM.exists() else None,
+    help="Default: the one that benchmarks.build_llama_server built.",
+)
+parser.add_argument("--rounds", type=int, default=5, help="Of each headline row. Default: 5.")
 parser.add_argument("--peer", action="append", default=[], metavar="URL", help="A running server with the same model.")
 parser.add_argument("--quick", action="store_true", help="Tiny sizes: checks that it runs, and measures nothing.")
 arguments = parser.parse_args()
 
 warnings.simplefilter("ignore")
-path = resolve.gguf_for(names.parse(arguments.model)).path
-setup = Setup(path, arguments.threads, arguments.llama_server, arguments.peer, arguments.quick)
+name = names.parse(arguments.model)
+path, rounds = resolve.gguf_for(name).path, 1 if arguments.quick else arguments.rounds
+setup = Setup(name, path, arguments.threads, arguments.llama_server, arguments.peer, rounds, arguments.quick)
 print(f"{path.name}, {setup.threads} threads, {platform.machine()}", file=sys.stderr)
 print("| workload | Unspool | beside | result | target |\n| --- | --- | --- | --- | --- |")
 for group in arguments.groups or GROUPS:

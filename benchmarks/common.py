@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import unspool
+from unspool.hub.names import Name
 
 # English that every Python has: the language reference, without its grammar and examples.
 PROSE = [
@@ -24,14 +25,21 @@ SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 @dataclass(frozen=True)
 class Setup:
+    name: Name
     path: Path
     threads: int
     llama_server: str | None
     peers: list[str]
+    rounds: int
     quick: bool
 
     def size(self, full, quick):
         return quick if self.quick else full
+
+    @property
+    def is_large(self):
+        """Then some replies are shorter, to keep the run within half an hour."""
+        return self.path.stat().st_size > 2**29
 
     @property
     def context(self):

@@ -1,36 +1,156 @@
-"""Build llama-server for this CPU, from the llama.cpp that Unspool runs on: `python -m benchmarks.llama_server`."""
+"""The headline rows: plain calls beside llama-server, which gets the best of several settings for each row."""
 
-import io
-import subprocess
-import tarfile
-from importlib.metadata import version
-from pathlib import Path
+import colorsys
+import inspect
+import textwrap
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
-import httpx
+from benchmarks import peers
+from benchmarks.common import PROSE, STORIES, first_piece, seconds, words
+from benchmarks.race import Race
+from benchmarks.streams import together
+from benchmarks.turns import Trimming
 
-from unspool import machine
-
-VERSION = version("llama-cpp-python")
-FOLDER = Path(__file__).parents[1] / "build" / f"llama-server-{VERSION}"
-PROGRAM = FOLDER / "bin" / "llama-server"
-
-
-def _fetch_source():
-    source = FOLDER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
-    if not source.exists():
-        with httpx.Client(follow_redirects=True, timeout=600) as http:
-            listing = http.get(
-                "https://pypi.org/simple/llama-cpp-python/", headers={"Accept": "application/vnd.pypi.simple.v1+json"}
-            ).raise_for_status()
-            (url,) = (f["url"] for f in listing.json()["files"] if f["filename"].endswith(f"-{VERSION}.tar.gz"))
-            package = http.get(listing.url.join(url)).raise_for_status().content
-        with tarfile.open(fileobj=io.BytesIO(package)) as archive:
-            archive.extractall(FOLDER, filter="data")
-    return source
+_NGRAMS = "--spec-type ngram-simple"
+_SHORT_NGRAMS = f"{_NGRAMS} --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m"
 
 
-if __name__ == "__main__":
-    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
-    subprocess.run(["cmake", "-S", _fetch_source(), "-B", FOLDER, *options], check=True)
-    subprocess.run(["cmake", "--build", FOLDER, "--target", "llama-server", "-j", str(machine.cores())], check=True)
-    print(PROGRAM)
+@contextmanager
+def _servers(setup, settings, route, **sizes):
+    """For each of llama-server's settings, a function that streams a reply. Servers named by --peer join them."""
+    assert setup.llama_server, "Build llama-server first: python -m benchmarks.build_llama_server"
+    with ExitStack() as stack:
+        urls = {
+            f"`{flags}`": stack.enter_context(peers.llama_server(setup, *flags.split(), **sizes)) for flags in settings
+        }
+        urls |= {url: url for url in setup.peers}
+        for url in urls.values():
+            list(peers.stream(url, "completions", prompt="Hello", max_tokens=2))  # reads the weights in
+        yield {name: partial(peers.stream, url, route) for name, url in urls.items()}
+
+
+@contextmanager
+def _model(setup):
+    with setup.load(ignore_eos=True) as model:
+        model.generate("Hello", max_tokens=2).wait()
+        yield model
+
+
+def _ours(model):
+    return lambda prompt, **options: model.generate(prompt, **options)
+
+
+def short_prompts(setup):
+    count, length = setup.size((48 if setup.is_large else 128, 512), (4, 64))
+    with _model(setup) as model, _servers(setup, ["-fa on", "-fa off", f"-fa off {_NGRAMS}"], "completions") as servers:
+
+        def story(complete, round):
+            return seconds(lambda: list(complete(prompt=STORIES[round], max_tokens=count)))
+
+        def prompt(complete, round):
+            text = words(model, length, 20 * round)
+            return seconds(lambda: list(complete(prompt=text, max_tokens=1)))
+
+        yield Race(setup, story, _ours(model), servers).rates("one stream, shallow", count, 1.25)
+        plain = {name: server for name, server in servers.items() if _NGRAMS not in name}
+        yield Race(setup, prompt, _ours(model), plain).rates(f"a prompt of {length}", length, _prompt_target(setup))
+
+
+def _prompt_target(setup):
+    return 2 if "Q4_K_M" in setup.path.name else 1.5
+
+
+def long_chat(setup):
+    """Opens chats with a long history, and goes on with the last one until its window has moved."""
+    length, count, asked, answered = setup.size((1900, 48, 40, 120), (150, 4, 8, 12))
+    settings = ["-fa on --cache-reuse 64", "-fa off --cache-reuse 64"]
+    with _model(setup) as model, _servers(setup, settings, "chat/completions") as servers:
+        chats = {}
+
+        def history(round):
+            """With the template's marks, about `length` tokens. It ends with the user's message."""
+            turns = length // (asked + answered + 10)
+            sizes = [asked, answered] * turns + [length - turns * (asked + answered + 10) - 18]
+            roles = ["user", "assistant"] * turns + ["user"]
+            messages = [
+                {"role": role, "content": words(model, size, 7 * round + 4 * place)}
+                for place, (role, size) in enumerate(zip(roles, sizes, strict=True))
+            ]
+            return [{"role": "system", "content": "Be helpful."}, *messages]
+
+        def open_chat(side, round):
+            *earlier, last = history(round)
+            chats[side] = model.chat(messages=earlier) if side is model else Trimming(model, setup, side, earlier)
+            first, whole = first_piece(lambda: chats[side].send(last["content"], max_tokens=count))
+            return first, whole - first
+
+        def turn(side, round):
+            text = words(model, asked, 150 + 3 * round)
+            return seconds(lambda: list(chats[side].send(text, max_tokens=answered)))
+
+        opening = Race(setup, open_chat, model, servers)
+        yield opening.rates(f"a prompt of {length:,}", length, _prompt_target(setup), part=0)
+        yield opening.rates(f"one stream, {length:,} tokens deep", count - 1, 1.5, part=1)
+        turns = Race(setup, turn, model, servers, rounds=setup.rounds + 1)
+        yield turns.times(f"a whole turn at a full window, {asked} in and {answered} out", 1.7)
+
+
+def many_streams(setup):
+    count = setup.size(24 if setup.is_large else 64, 4)
+    settings = ["-fa on --cache-ram 0", "-fa off --cache-ram 0", "-fa on -kvu --cache-ram 0"]
+    with (
+        _model(setup) as model,
+        peers.unspool_server(setup) as url,
+        _servers(setup, settings, "completions", slots=16, each=256) as servers,
+    ):
+        over_http = partial(peers.stream, url, "completions")
+        peers.at_once(over_http, ["Hello"], 2)
+        for streams, target in ((4, 1.8), (8, 1.5), (16, 1.5)):
+
+            def run(side, round):
+                prompts = [f"{number}.{round}.{streams} {story}" for number, story in enumerate(STORIES[:streams])]
+                return together(model, prompts, count) if side is model else peers.at_once(side, prompts, count)
+
+            race = Race(setup, run, model, servers, also=over_http)
+            yield race.rates(f"{streams} streams, in the library", streams * count, target)
+            yield race.rates(f"{streams} streams, over HTTP", streams * count, target, ours=over_http)
+
+
+def _to_repeat(round):
+    text = " ".join(PROSE[10 + 3 * round : 13 + 3 * round]).split()[:80]
+    return f"Text:\n{' '.join(text)}\n\nThe same text, word for word:\n{' '.join(text[:3])}"
+
+
+def _to_edit(round):
+    function, old, new = [
+        (colorsys.rgb_to_hsv, "maxc", "largest"),
+        (colorsys.hls_to_rgb, "m2", "upper"),
+        (colorsys.yiq_to_rgb, "g", "green"),
+        (textwrap.shorten, "width", "limit"),
+        (colorsys.hsv_to_rgb, "v", "value"),
+    ][round % 5]
+    code = f"```python\n{inspect.getsource(function)}```"
+    request = f"Rename the variable `{old}` to `{new}` in this function, and change nothing else.\n{code}"
+    return f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n```python\ndef {function.__name__}("
+
+
+def drafts(setup):
+    """Greedy replies that the model writes by itself, timed with their prompts. Each round has a new text."""
+    count = setup.size(80, 4)
+    settings = [
+        f"-fa off {_NGRAMS}",
+        f"-fa off {_SHORT_NGRAMS} 7",
+        f"-fa off {_SHORT_NGRAMS} 31",
+        f"-fa on {_SHORT_NGRAMS} 15",
+    ]
+    with _model(setup) as model, _servers(setup, settings, "completions") as servers:
+        for verb, prompt in (("repeats", _to_repeat), ("edits", _to_edit)):
+
+            def reply(complete, round):
+                return seconds(lambda: list(complete(prompt=prompt(round), max_tokens=count, temperature=0)))
+
+            yield Race(setup, reply, _ours(model), servers).times(f"a reply that {verb} its input", 1.5)
+
+
+ALL = [short_prompts, long_chat, many_streams, drafts]

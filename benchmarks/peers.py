@@ -1,4 +1,4 @@
-"""What Unspool is measured beside: a bare decode loop, llama-cpp-python's `Llama`, and servers."""
+"""What Unspool is measured beside: llama-cpp-python's `Llama`, and servers."""
 
 import json
 import socket
@@ -12,25 +12,6 @@ import httpx
 from llama_cpp import Llama
 
 from benchmarks.common import SAMPLING, seconds
-from unspool.backends.base import Chunk
-from unspool.backends.llamacpp.opening import open_gguf
-from unspool.backends.settings import Settings
-
-
-@contextmanager
-def bare_loop(setup):
-    """Yields a function that times one evaluation a token of given tokens, with no sampling and no engine."""
-    settings = Settings(context=setup.context, cache_tokens=setup.context, threads=setup.threads)
-    with closing(open_gguf(setup.path, settings)) as backend:
-
-        def decode(prompt, tokens):
-            backend.truncate(0, 0)
-            for start in range(0, len(prompt), backend.info.batch_size):
-                backend.forward([Chunk(0, prompt[start : start + backend.info.batch_size], start, 0)])
-            steps = [[Chunk(0, [token], at, 1)] for at, token in enumerate(tokens, len(prompt))]
-            return seconds(lambda: [backend.forward(step) for step in steps])
-
-        yield decode
 
 
 def llama(setup, *, flash_attn):
@@ -86,7 +67,7 @@ _http = httpx.Client(timeout=900)
 
 def stream(url, route, **body):
     """The pieces of a reply that does not end early."""
-    body = {"model": "m", "stream": True, "ignore_eos": True, "logit_bias": {"2": -100}, **SAMPLING, **body}
+    body = {"model": "m", "stream": True, "ignore_eos": True, **SAMPLING, **body}
     with _http.stream("POST", f"{url}/v1/{route}", json=body) as response:
         assert response.is_success, response.read()
         for line in response.iter_lines():
@@ -95,11 +76,7 @@ def stream(url, route, **body):
                     yield piece
 
 
-def at_once(url, prompts, count, **body):
-    """Seconds for one request a prompt, all sent together."""
+def at_once(complete, prompts, count, **body):
+    """Seconds for one request a prompt, all sent together. `complete` streams one reply."""
     with ThreadPoolExecutor(len(prompts)) as pool:
-        return seconds(
-            lambda: list(
-                pool.map(lambda p: list(stream(url, "completions", prompt=p, max_tokens=count, **body)), prompts)
-            )
-        )
+        return seconds(lambda: list(pool.map(lambda p: list(complete(prompt=p, max_tokens=count, **body)), prompts)))

@@ -43,7 +43,7 @@ def chains(setup):
             array = lib.llama_token_data_array(data.ctypes.data_as(lib.llama_token_data_p), len(data), -1, False)
             times[1].append(seconds(lambda: lib.llama_sampler_apply(theirs, ctypes.byref(array))))
             logits = logits.copy()  # just written, as theirs is and as a model leaves it
-            times[0].append(seconds(lambda: ours.pick(logits)))
+            times[0].append(seconds(lambda: ours.pick(logits, traced=False)))
             left = ours.pick(logits).trace[-1][1]
             assert abs(len(left) - array.size) <= array.size // 100, "the two keep different tokens"
         yield sooner(f"{workload}, 152k logits", median(times[0]), "llama.cpp's", median(times[1]), target)

@@ -5,8 +5,7 @@ from functools import partial
 from statistics import mean
 
 from benchmarks import peers
-from benchmarks.common import STORIES, alternately, faster, first_piece, sooner, words
-from benchmarks.streams import together
+from benchmarks.common import first_piece, sooner, words
 from benchmarks.turns import Trimming, full_history
 
 _PYTHON = "llama-cpp-python's server"
@@ -33,21 +32,6 @@ def over_http(setup):
         )
         urls = {_PYTHON: stack.enter_context(peers.python_server(setup)), **{url: url for url in setup.peers}}
 
-        def prompts(round):
-            return [f"{round}{number}. {story}" for number, story in enumerate(STORIES[:8])]
-
-        sides = {
-            name: lambda n, url=url: peers.at_once(url, prompts(n), count)
-            for name, url in {"ours": ours, **urls}.items()
-        }
-        times = alternately(setup.size(2, 1), **sides, library=lambda n: together(model, prompts(n), count))
-        rates = {name: 8 * count / time for name, time in times.items()}
-        yield from (
-            faster("8 clients over HTTP", rates["ours"], name, rates[name], 2.5 if name == _PYTHON else None)
-            for name in urls
-        )
-        yield faster("the same", rates["ours"], "the library", rates["library"], 0.95)
-
         def firsts(clients, rounds):
             """The time to the first token of each turn."""
             turns = [
@@ -61,7 +45,13 @@ def over_http(setup):
         )
         for name, url in urls.items():
             clients = [
-                Trimming(model, setup, partial(peers.stream, url, "chat/completions"), at).send for at in offsets
+                Trimming(
+                    model,
+                    setup,
+                    partial(peers.stream, url, "chat/completions", logit_bias={"2": -100}),
+                    full_history(model, setup, at),
+                ).send
+                for at in offsets
             ]
             # With one cache for all chats, its first round is like every other.
             theirs = firsts(clients, 1) if name == _PYTHON else firsts(clients, 3)[len(offsets) :]

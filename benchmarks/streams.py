@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
+from functools import partial
 
 from benchmarks import peers
 from benchmarks.common import STORIES, alternately, duration, faster, row, seconds, sooner, words
@@ -14,61 +14,35 @@ def together(model, prompts, count, **options):
     )
 
 
-def one_stream(setup):
-    count = setup.size(128, 8)
-    with setup.load() as model, peers.bare_loop(setup) as bare, peers.llama(setup, flash_attn=False) as llama:
+def beside_llama(setup):
+    count = setup.size(64, 4)
+    with setup.load() as model, peers.llama(setup, flash_attn=False) as llama:
 
         def ours(round, **options):
-            return count / seconds(
-                lambda: list(model.generate(STORIES[round], max_tokens=count, ignore_eos=True, **options))
-            )
+            return seconds(lambda: list(model.generate(STORIES[round], max_tokens=count, ignore_eos=True, **options)))
 
-        def bare_rate(round):
-            return count / seconds(lambda: bare(model.tokenize(STORIES[round]), [100] * (count - 1)))
-
-        rates = alternately(
+        times = alternately(
             setup.size(5, 1),
             ours=ours,
-            bare=bare_rate,
-            llama=lambda round: count / seconds(lambda: peers.complete(llama, STORIES[round], count)),
+            llama=lambda round: seconds(lambda: peers.complete(llama, STORIES[round], count)),
             hooked=lambda round: ours(round + 8, transform=lambda input_ids, next_probs, token: token),
         )
-    yield faster("one stream of fresh prose, drafts on", rates["ours"], "bare loop", rates["bare"], 0.97)
-    yield faster("the same", rates["ours"], "`Llama`", rates["llama"], 1)
-    yield faster("the same with a transform", rates["hooked"], "without", rates["ours"], 0.95)
+    rates = {name: count / time for name, time in times.items()}
+    yield faster("one stream", rates["ours"], "`Llama`", rates["llama"], 1)
+    yield faster("one stream with a transform", rates["hooked"], "without", rates["ours"], 0.95)
 
 
-def many_streams(setup):
+def one_prompt(setup):
     count = setup.size(64, 4)
-    with ExitStack() as stack:
-        model, llama = stack.enter_context(setup.load()), stack.enter_context(peers.llama(setup, flash_attn=False))
-        url = setup.llama_server and stack.enter_context(peers.llama_server(setup, slots=16, each=768))
-        for streams in (8, 16):
-
-            def prompts(round, streams=streams):
-                return [f"{round}{streams}{number}. {story}" for number, story in enumerate(STORIES[:streams])]
-
-            sides = {"ours": lambda round: together(model, prompts(round), count)}
-            if streams == 8:
-                sides["`Llama`"] = lambda round: seconds(
-                    lambda: [peers.complete(llama, p, count) for p in prompts(round)]
-                )
-            if url:
-                sides["llama-server"] = lambda round: peers.at_once(url, prompts(round), count)
-            rates = {name: streams * count / time for name, time in alternately(setup.size(2, 1), **sides).items()}
-            ours = rates.pop("ours")
-            yield from (
-                faster(f"{streams} streams", ours, n, rate, 2.5 if n == "`Llama`" else 1) for n, rate in rates.items()
+    if setup.llama_server:
+        with setup.load() as model, peers.llama_server(setup, "-fa", "on", slots=16, each=768) as url:
+            complete = partial(peers.stream, url, "completions")
+            times = alternately(
+                setup.size(3, 1),
+                ours=lambda n: together(model, [words(model, 500, 20 * n)] * 16, count),
+                theirs=lambda n: peers.at_once(complete, [words(model, 500, 20 * n)], count, n=16),
             )
-        if url:
-            workload, first, second = (
-                "16 requests at once, one 500-token prompt",
-                words(model, 500, 3),
-                words(model, 500, 40),
-            )
-            ours = together(model, [first] * 16, count)
-            yield sooner(workload, ours, "llama-server, 16 slots", peers.at_once(url, [first] * 16, count), 3)
-            yield sooner("the same", ours, "llama-server, `n=16`", peers.at_once(url, [second], count, n=16), 1)
+        yield sooner("16 replies to one 500-token prompt", times["ours"], "llama-server, `n=16`", times["theirs"], 1)
 
 
 def idle_chats(setup):
@@ -111,4 +85,4 @@ def starting(setup):
     yield sooner("first token in a new process", times["ours"], "`Llama`", times["theirs"], 1)
 
 
-ALL = [one_stream, many_streams, idle_chats, starting]
+ALL = [beside_llama, one_prompt, idle_chats, starting]

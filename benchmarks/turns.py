@@ -1,7 +1,8 @@
-"""A chat's turns once its window is full: 40 tokens in, 120 out."""
+"""The first token of a chat's turns once its window is full: 40 tokens in, 120 out."""
 
 import re
 from contextlib import ExitStack
+from functools import partial
 from statistics import mean
 
 from benchmarks import peers
@@ -23,15 +24,16 @@ def full_history(model, setup, offset=0):
 class Trimming:
     """A client of a peer, which has to drop its oldest turns itself."""
 
-    def __init__(self, model, setup, ask, offset=0):
-        self._model, self._ask, self._history = model, ask, full_history(model, setup, offset)
-        self._room = setup.context - setup.size(180, 70)
+    def __init__(self, model, setup, ask, history):
+        self._model, self._ask, self._history = model, ask, history
+        self._first = history[0]["role"] == "system"  # the first message that may go
+        self._room = setup.context - setup.size(20 if self._first else 50, 40)
 
     def send(self, text, max_tokens):
         history = self._history
         history.append({"role": "user", "content": text})
-        while sum(len(self._model.tokenize(message["content"])) + 5 for message in history) > self._room:
-            del history[:2]
+        while sum(len(self._model.tokenize(message["content"])) + 5 for message in history) > self._room - max_tokens:
+            del history[self._first : self._first + 2]
         pieces = []
         for piece in self._ask(messages=history, max_tokens=max_tokens):
             pieces.append(piece)
@@ -58,61 +60,35 @@ def _type(chat, text, setup):
         work.wait(setup.size(_SECONDS_A_CHARACTER, 0))
 
 
-def full_window(setup):
+def first_token(setup):
     asked, answered, rounds = setup.size((40, 120, 4), (8, 4, 1))
     with ExitStack() as stack:
         model = stack.enter_context(setup.load(ignore_eos=True))
-        terminal = stack.enter_context(setup.load(ignore_eos=True, workload="chat"))
-        chats = {
-            name: (model if name == "ours" else terminal).chat(
-                messages=full_history(model, setup), recall=name == "recall"
-            )
-            for name in ("ours", "typed", "recall")
-        }
         sides = {
-            **chats,
-            "`Llama`": Trimming(model, setup, _from_llama(stack.enter_context(peers.llama(setup, flash_attn=True)))),
+            name: model.chat(messages=full_history(model, setup), recall=name == "typed") for name in ("sent", "typed")
         }
-        urls = {url: url for url in setup.peers}
-        if setup.llama_server:
-            urls["llama-server"] = stack.enter_context(peers.llama_server(setup, "--cache-reuse", 64))
-            urls["the same, `-fa off`"] = stack.enter_context(
-                peers.llama_server(setup, "--cache-reuse", 64, "-fa", "off")
-            )
-        for name, url in urls.items():
-            sides[name] = Trimming(
-                model, setup, lambda url=url, **request: peers.stream(url, "chat/completions", **request)
-            )
+        asks = {"`Llama`": _from_llama(stack.enter_context(peers.llama(setup, flash_attn=True)))}
+        for flag in ("on", "off") if setup.llama_server else ():
+            url = stack.enter_context(peers.llama_server(setup, "--cache-reuse", 64, "-fa", flag))
+            asks[f"llama-server, `-fa {flag} --cache-reuse 64`"] = partial(peers.stream, url, "chat/completions")
+        sides |= {name: Trimming(model, setup, ask, full_history(model, setup)) for name, ask in asks.items()}
         times = {name: [] for name in sides}
         for round in range(rounds + 1):  # the first fills the window
             text = words(model, asked, 150 + 3 * round)
             for name, side in sides.items():
                 if name == "`Llama`" and round in (1, 2) and not setup.quick:  # its every turn costs the same
                     continue
-                if name in ("typed", "recall") and round:
+                if name == "typed" and round:
                     _type(side, text, setup)
-                times[name].append(first_piece(lambda: side.send(text, max_tokens=answered)))
+                times[name].append(first_piece(lambda: side.send(text, max_tokens=answered))[0])
     # Means, so that the turns in which the window moves count too.
-    first, whole = (
-        {name: mean(pair[which] for pair in pairs[1:]) for name, pairs in times.items()} for which in (0, 1)
-    )
+    first = {name: mean(each[1:]) for name, each in times.items()}
+    best = min(asks, key=first.get)
+    yield sooner("first token at a full window", first["sent"], best, first[best], 1)
+    yield sooner("the same", first["sent"], "`Llama`, which evaluates a trimmed history anew", first["`Llama`"], 15)
     yield sooner(
-        "first token of a turn at a full window", first["ours"], "`Llama`, oldest turn trimmed", first["`Llama`"], 15
+        "first token after Enter; our prefill ran while typing, off the clock", first["typed"], best, first[best], 3
     )
-    for name in urls:
-        label = "llama-server, `--cache-reuse 64`" if name == "llama-server" else name
-        yield sooner(
-            "a whole turn at a full window", whole["ours"], label, whole[name], 1.3 if name == "llama-server" else 1
-        )
-        yield sooner(
-            "the same in the terminal, typed", whole["typed"], label, whole[name], 1.3 if name == "llama-server" else 1
-        )
-    for chat, workload in (
-        ("typed", "first token after Enter, recall off"),
-        ("recall", "first token after Enter, recall on"),
-    ):
-        yield sooner(workload, first[chat], "`Llama`", first["`Llama`"], 50)
-        yield from (sooner("the same", first[chat], name, first[name], 3) for name in urls if "-fa" not in name)
 
 
 def raw_prompts(setup):
@@ -149,4 +125,4 @@ def raw_prompts(setup):
             yield sooner(workload, first_token(ours, trimmed=trimmed), "`Llama`, trimmed", peer)
 
 
-ALL = [full_window, raw_prompts]
+ALL = [first_token, raw_prompts]

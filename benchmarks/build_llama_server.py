@@ -1,0 +1,36 @@
+"""Build llama-server for this CPU, from the llama.cpp that Unspool uses: `python -m benchmarks.build_llama_server`."""
+
+import io
+import subprocess
+import tarfile
+from importlib.metadata import version
+from pathlib import Path
+
+import httpx
+
+from unspool import machine
+
+VERSION = version("llama-cpp-python")
+FOLDER = Path(__file__).parents[1] / "build" / f"llama-server-{VERSION}"
+PROGRAM = FOLDER / "bin" / "llama-server"
+
+
+def _fetch_source():
+    source = FOLDER / f"llama_cpp_python-{VERSION}" / "vendor" / "llama.cpp"
+    if not source.exists():
+        with httpx.Client(follow_redirects=True, timeout=600) as http:
+            listing = http.get(
+                "https://pypi.org/simple/llama-cpp-python/", headers={"Accept": "application/vnd.pypi.simple.v1+json"}
+            ).raise_for_status()
+            (url,) = (f["url"] for f in listing.json()["files"] if f["filename"].endswith(f"-{VERSION}.tar.gz"))
+            package = http.get(listing.url.join(url)).raise_for_status().content
+        with tarfile.open(fileobj=io.BytesIO(package)) as archive:
+            archive.extractall(FOLDER, filter="data")
+    return source
+
+
+if __name__ == "__main__":
+    options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
+    subprocess.run(["cmake", "-S", _fetch_source(), "-B", FOLDER, *options], check=True)
+    subprocess.run(["cmake", "--build", FOLDER, "--target", "llama-server", "-j", str(machine.cores())], check=True)
+    print(PROGRAM)

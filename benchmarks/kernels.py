@@ -1,0 +1,92 @@
+"""Unspool's kernels beside llama.cpp's own: accuracy, independence of the batch, memory, and the time to load."""
+
+import subprocess
+import sys
+from contextlib import closing
+from statistics import median
+
+import numpy as np
+from scipy.special import log_softmax
+
+from benchmarks.common import PROSE, STORIES, duration, row, words
+from unspool.backends.base import Chunk
+from unspool.backends.llamacpp.opening import open_gguf
+from unspool.backends.settings import Settings
+from unspool.hub import names, resolve
+
+_SIDES = ("auto", "llama.cpp")
+
+
+def accuracy(setup):
+    """It needs the model by its hub name or folder, to make the 32-bit one."""
+    texts, length = setup.size((2 if setup.is_large else 16, 256), (1, 16))
+    with setup.load() as model:
+        samples = [model.tokenize(words(model, length, 12 * number)) for number in range(texts)]
+
+    def logprobs(path, kernels):
+        with closing(open_gguf(path, Settings(context=512, threads=setup.threads, kernels=kernels))) as backend:
+            for tokens in samples:
+                backend.truncate(0, 0)
+                yield log_softmax(backend.forward([Chunk(0, tokens, 0, len(tokens))])[0].astype(float), axis=1)
+
+    exact = list(logprobs(resolve.gguf_for(names.parse(f"{setup.name.place}:F32")).path, "llama.cpp"))
+    ours, stock = (
+        np.mean(
+            [(np.exp(p) * (p - q)).sum(axis=1).mean() for p, q in zip(exact, logprobs(setup.path, side), strict=True)]
+        )
+        for side in _SIDES
+    )
+    workload = f"mean KL from the 32-bit model, {texts * length:,} tokens"
+    yield row(
+        workload, f"{ours:.4f}", f"stock: {stock:.4f}", f"{ours / stock:.2f} of it", "at most 1", bool(ours <= stock)
+    )
+
+
+def alone_and_together(setup):
+    batches, count = setup.size((1, 16) if setup.is_large else (4, 48), (1, 2))
+    prompts = [*STORIES, *(paragraph[:60] for paragraph in PROSE)][: 16 * batches]
+    options, same = {"max_tokens": count, "temperature": 0, "ignore_eos": True}, []
+    for side in _SIDES:
+        with setup.load(kernels=side, **options) as model:
+            alone = [model.generate(prompt).tokens for prompt in prompts]
+        with setup.load(kernels=side, **options) as model:
+            groups = (model.generate_many(prompts[first : first + 16]) for first in range(0, len(prompts), 16))
+            among = [reply.tokens for group in groups for reply in group]
+        same.append(sum(a == b for a, b in zip(alone, among, strict=True)))
+    ours, stock = (f"{each} of {len(prompts)}" for each in same)
+    workload, share = f"greedy replies of {count} tokens, the same alone and among 15 others", same[0] / len(prompts)
+    yield row(workload, ours, f"stock: {stock}", f"{share:.0%}", "98%", share >= 0.98)
+
+
+def loading(setup):
+    """In a new process. The peak is read after a prompt of one batch."""
+    length = setup.size(128 if setup.is_large else 512, 8)
+
+    def run(kernels):
+        code = f"""import time; started = time.perf_counter(); import unspool
+model = unspool.load({str(setup.path)!r}, context={setup.context}, threads={setup.threads}, kernels={kernels!r})
+loaded = time.perf_counter() - started
+model.generate(list(range(100, 100 + {length})), max_tokens=2).wait()
+print(loaded, next(line.split()[1] for line in open('/proc/self/status') if 'VmHWM' in line))"""
+        return [
+            *map(float, subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout.split())
+        ]
+
+    if sys.platform == "linux":
+        results = np.array([[run(side) for side in _SIDES] for _ in range(setup.rounds)])
+        for part, workload, show in (
+            (0, "the time to load", duration),
+            (1, "peak memory", lambda kib: f"{kib / 1024:.0f} MiB"),
+        ):
+            ours, stock = (median(results[:, side, part]) for side in (0, 1))
+            yield row(
+                workload,
+                show(ours),
+                f"stock: {show(stock)}",
+                f"{ours / stock:.2f} of it",
+                "at most 1",
+                round(ours / stock, 2) <= 1,
+            )
+
+
+ALL = [accuracy, alone_and_together, loading]
