@@ -77,6 +77,13 @@ def pytest_collection_modifyitems(items):
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="Run soaks and long tests at their full size.")
+    parser.addoption(
+        "--build",
+        action="append",
+        default=[],
+        choices=("sanitized", "avx2", "avx512", "neon"),
+        help="Test this build of the kernels too.",
+    )
 
 
 @pytest.fixture

@@ -72,15 +72,15 @@ class Prefetcher {
 };
 
 // Unpacks a block of keys into panel[dimension][key]. A short block is padded.
-OUTLINED void unpack_keys(const Cache& keys, int head, const int32_t* cells, int count, Floats (*panel)[VECTORS], float* spare,
-                 Prefetcher& shared) {
+OUTLINED void unpack_keys(const Cache& keys, int head, const int32_t* cells, int count, Floats (*panel)[VECTORS],
+                          float* spare, Prefetcher& shared) {
     Prefetcher ahead = shared;
     int dims = keys.dims;
     for (int v = 0; v < VECTORS; v++) {
         if (v * LANES >= count) {
- for (int d = 0; d < dims; d++) panel[d][v] = Floats{};
- continue;
- }
+            for (int d = 0; d < dims; d++) panel[d][v] = Floats{};
+            continue;
+        }
         const char* rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = keys.row(cells[std::min(v * LANES + i, count - 1)], head);
         Ints words[4];
@@ -150,8 +150,8 @@ OUTLINED void weigh_panel(const float* weights, int count, const float* panel, i
 
 // Straight from an F16 cache, for queries that fit one register tile.
 template <int Q, int N>
-OUTLINED void weigh_cached(const float* weights, int count, const char* first, size_t stride, const int32_t* cells, int dims,
-                  float* out, Prefetcher& shared) {
+OUTLINED void weigh_cached(const float* weights, int count, const char* first, size_t stride, const int32_t* cells,
+                           int dims, float* out, Prefetcher& shared) {
     Prefetcher ahead = shared;
     auto value = [&](int key, int v) INLINED {
         if (v * 2 * LANES % CACHE_LINE == 0) ahead.tick();

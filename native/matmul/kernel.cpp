@@ -12,7 +12,7 @@ namespace {
 constexpr int VECTORS = 2, ROWS = VECTORS * LANES;
 constexpr size_t PANEL_BYTES = 20 << 10;  // unpacked weights, which must stay in the L1 cache
 constexpr int FEW = 4;                    // tokens, up to which weights are used as they are unpacked
-constexpr int STREAM_LEAD = 384; // bytes that prefetching runs ahead of a stream
+constexpr int STREAM_LEAD = 384;          // bytes that prefetching runs ahead of a stream
 
 // Asks for the rows that come next, evenly over a known number of ticks. A burst would stall on the few misses that a
 // core can have in flight, and leave memory idle for the rest of the time.
@@ -68,9 +68,8 @@ void multiply_few(const Product& p, int64_t first, int64_t end, int64_t apart) {
 }
 
 template <class Arithmetic, int T>
-OUTLINED void tile(const typename Arithmetic::Stored* __restrict panel,
-                                    const typename Arithmetic::Input* __restrict x, int blocks,
-                                    Floats (*__restrict sums)[VECTORS], Prefetcher& shared) {
+OUTLINED void tile(const typename Arithmetic::Stored* __restrict panel, const typename Arithmetic::Input* __restrict x,
+                   int blocks, Floats (*__restrict sums)[VECTORS], Prefetcher& shared) {
     Prefetcher ahead = shared;
     for (int b = 0; b < blocks; b++) {
         ahead.tick();

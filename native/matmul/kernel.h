@@ -10,7 +10,7 @@ struct Product {
     size_t stride;
     int64_t rows;
     int part, parts;  // the share of the rows to compute. Consecutive parts are consecutive in memory.
-    int blocks;  // of 32 weights, in a row
+    int blocks;       // of 32 weights, in a row
     int tokens;
     const char* inputs;     // converted activations: [group of tokens][block][token in the group]
     float* const* outputs;  // for each token, where row 0 goes

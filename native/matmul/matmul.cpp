@@ -27,7 +27,15 @@ int pass_length(const Kernel& kernel, int blocks, int64_t tokens) {
 
 // Part `part` of `parts` of a matrix's rows, without any tokens yet.
 Product rows_of(const Tensor* weights, int64_t matrix, int64_t part, int64_t parts) {
-    return {weights->row<char>(0, matrix), weights->nb[1], weights->ne[1], int(part), int(parts), int(weights->ne[0] / BLOCK), 0, nullptr, nullptr};
+    return {weights->row<char>(0, matrix),
+            weights->nb[1],
+            weights->ne[1],
+            int(part),
+            int(parts),
+            int(weights->ne[0] / BLOCK),
+            0,
+            nullptr,
+            nullptr};
 }
 
 int64_t parts_for(const Plan& plan, const Tensor* weights, int64_t tokens) {

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from unspool.backends.base import Backend
+from unspool.backends.base import Backend, Info
 from unspool.engine.guessing import LONGEST_MATCH, Guess, Lookup, Replies, SmallModel
 from unspool.sampling.chain import Chain
 
@@ -15,19 +15,22 @@ _FROM_MODEL = 0  # the kind of a guess that no match stands behind
 _USUAL = [0.6, 0.1, 0.2, 0.3, 0.35, 0.45, 0.5, 0.55, 0.6, 0.65, 0.7, 0.75, 0.85]
 
 
+def _usual_cost(info: Info, width: int) -> float:
+    """Of a step of several tokens, before any has been timed."""
+    if info.gpu_layers:
+        return 1 + 0.05 * width
+    if info.kernels.startswith("unspool"):  # bound by memory up to three tokens, and by arithmetic from there
+        return max(0.85 + 0.15 * width, 0.65 + 0.24 * width)
+    return 1.15 + 0.3 * (width + width % 2)  # a second token costs most of a first, and each further pair 0.6
+
+
 class Costs:
     """What a step of each width takes, as a multiple of a step of one token."""
 
-    def __init__(self, *, on_gpu: bool) -> None:
+    def __init__(self, info: Info) -> None:
         self.single = 0.0
         """Seconds."""
-        # To start from: on a CPU, a second token costs most of a first, and each further pair about 0.6.
-        widths = range(2, LONGEST + _BUSY + 1)
-        self._ratios = [
-            0.0,
-            1.0,
-            *(1 + 0.05 * width if on_gpu else 1.15 + 0.3 * (width + width % 2) for width in widths),
-        ]
+        self._ratios = [0.0, 1.0, *(_usual_cost(info, width) for width in range(2, LONGEST + _BUSY + 1))]
         self._since_single = 0
 
     def __getitem__(self, width: int) -> float:
@@ -47,7 +50,7 @@ class Drafts:
     """What all of an engine's replies share."""
 
     def __init__(self, target: Backend, small: Backend | None) -> None:
-        self.costs = Costs(on_gpu=target.info.gpu_layers > 0)
+        self.costs = Costs(target.info)
         self.replies = Replies()
         self.usual = _USUAL.copy()
         """How often each kind of guess has held lately, in any reply."""

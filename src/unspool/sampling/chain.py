@@ -93,12 +93,12 @@ class Chain:
         return twin
 
     def pick(self, logits: Floats, *, traced: bool = True) -> Pick:
-        """Draw the next token. Nothing changes until it is accepted. Unless `traced`, the trace serves only `accept`."""
+        """Draw the next token. Nothing changes until it is accepted. Only if `traced` is its trace complete."""
         fused = None if traced else self._fused
         unmasked = self._constraint is None and self.position not in self._vetoed
-        if fused and fused.count == len(self._stages) and unmasked:
-            if (quick := fused.draw(logits, self.seed, self.position)) is not None:
-                return Pick(quick, [])
+        alone = unmasked and fused and fused.count == len(self._stages)
+        if fused and alone and (quick := fused.draw(logits, self.seed, self.position)) is not None:
+            return Pick(quick, [])
         step = self._step()
         masked = self._mask(logits)
         if fused:

@@ -29,18 +29,18 @@ class Graph:
     """Shapes are NumPy's, with the innermost axis last. ggml lists axes the other way round."""
 
     def __init__(self, size: int = 2**22) -> None:
-        self._context = Tensor(call("ggml_init", ctypes.c_void_p, _InitParams(size, None, False)))
-        self.handle = Tensor(call("ggml_new_graph", ctypes.c_void_p, self._context))
+        self.context = Tensor(call("ggml_init", ctypes.c_void_p, _InitParams(size, None, False)))
+        self.handle = Tensor(call("ggml_new_graph", ctypes.c_void_p, self.context))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        call("ggml_free", None, self._context)
+        call("ggml_free", None, self.context)
 
     def op(self, name: str, *arguments: Any) -> Tensor:
         """Add the node that `ggml_<name>` makes."""
-        node = Tensor(call(f"ggml_{name}", ctypes.c_void_p, self._context, *arguments))
+        node = Tensor(call(f"ggml_{name}", ctypes.c_void_p, self.context, *arguments))
         call("ggml_build_forward_expand", None, self.handle, node)
         return node
 
@@ -66,7 +66,7 @@ class Graph:
         return tensor
 
     def run(self, threads: int) -> None:
-        call("ggml_graph_compute_with_ctx", None, self._context, self.handle, threads)
+        call("ggml_graph_compute_with_ctx", None, self.context, self.handle, threads)
 
     @staticmethod
     def memory(tensor: Tensor) -> NDArray[np.uint8]:

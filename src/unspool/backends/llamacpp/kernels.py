@@ -33,7 +33,7 @@ class Session:
 
     @contextmanager
     def entered(self, stop: ctypes.Array[ctypes.c_char] | None = None) -> Iterator[None]:
-        """Graphs that this thread runs meanwhile use the kernels. They give up once `stop` holds a byte other than 0."""
+        """Graphs that this thread runs meanwhile use the kernels. They give up once the flag `stop` is set."""
         self._library.unspool_enter(self._handle, stop)
         try:
             yield
