@@ -86,7 +86,7 @@ OUTLINED void unpack_keys(const Cache& keys, int head, const int32_t* cells, int
         Ints words[4];
         if (keys.is_f16) {
             for (int d = 0; d < dims; d += 8) {
-                UNROLL for (int i = 0; i < divide_up(LANES, 8); i++) ahead.tick();
+                UNROLL for (int i = 0; i < (LANES + 7) / 8; i++) ahead.tick();
                 transpose([&](int i) INLINED { return rows[i] + 2 * d; }, words);
                 UNROLL for (int j = 0; j < 4; j++) split_halves(words[j], panel[d + 2 * j][v], panel[d + 2 * j + 1][v]);
             }

@@ -9,6 +9,8 @@
 //   multiply    adds the products of R blocks of weights and T of activations to sums[T][R]
 #pragma once
 
+#include <cmath>
+
 #include "simd/simd.h"
 
 namespace unspool {
@@ -24,9 +26,10 @@ INLINE float quantize(const float* x, float limit, Ints (&codes)[BLOCK / LANES])
     }
     int32_t peak_bits = max_of(magnitudes);
     float peak = load<float>(&peak_bits), factor = peak > 1e-30f ? limit / peak : 0;
+    int32_t if_finite = peak < INFINITY ? -1 : 0;
     UNROLL for (int i = 0; i < BLOCK / LANES; i++) {
         Floats rounded = fma(load(x + i * LANES), splat(factor), splat(ROUNDER));
-        codes[i] = (Ints)((Unsigned)rounded - (Unsigned)splat(ROUNDER));
+        codes[i] = (Ints)((Unsigned)rounded - (Unsigned)splat(ROUNDER)) & if_finite;
     }
     return peak * (1 / limit);
 }
@@ -69,7 +72,8 @@ struct Int8 {
             UNROLL for (int t = 0; t < T; t++) {
                 UNROLL for (int r = 0; r < R; r++) dots[t][r] = splat(ZERO ? x[t].starts[part] : 0);
             }
-            UNROLL for (int j = part * 8 / PARTS; j < (part + 1) * 8 / PARTS; j++) {
+            UNROLL for (int i = 0; i < 8 / PARTS; i++) {
+                int j = part * 8 / PARTS + i;
                 UNROLL for (int t = 0; t < T; t++) {
                     Ints four = splat(x[t].codes[j]);
                     UNROLL for (int r = 0; r < R; r++) dots[t][r] = dot_bytes(dots[t][r], w[r].codes[j], four);

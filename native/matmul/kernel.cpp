@@ -42,19 +42,21 @@ template <class Format, int T>
 void multiply_few(const Product& p, int64_t first, int64_t end, int64_t apart) {
     using Arithmetic = typename Format::Arithmetic;
     int units = p.blocks * BLOCK / Format::WEIGHTS;
+    size_t stride = apart * p.stride;
     for (int64_t row = first; row < end; row++) {
-        Rows rows{p.weights + row * p.stride, apart * p.stride};
+        const char* at = p.weights + row * p.stride;
         auto* x = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
         Floats sums[T][1] = {};
-        for (int unit = 0; unit < units; unit++, rows.first += Format::BYTES) {
-            uintptr_t ahead = uintptr_t(rows.first) + STREAM_LEAD;
+        for (int unit = 0; unit < units; unit++, at += Format::BYTES) {
+            Rows rows(at, stride);
             int block = 0;
             Format::unpack(rows, [&](const auto& w) INLINED {
                 // Each block asks for the next unit of its share of the lanes.
                 constexpr int BLOCKS = Format::WEIGHTS / BLOCK, SHARE = divide_up(LANES, BLOCKS);
                 UNROLL for (int i = 0; i < SHARE; i++) {
                     UNROLL for (int offset = 0; offset < Format::BYTES; offset += CACHE_LINE) {
-                        prefetch(ahead + (block * SHARE + i) % LANES * rows.stride + offset);
+                        prefetch(uintptr_t(BLOCKS == 1 ? rows[i] : at + (block * SHARE + i) % LANES * stride) +
+                                 STREAM_LEAD + offset);
                     }
                 }
                 Arithmetic::template multiply<1, T>(&w, x, sums);
@@ -95,11 +97,12 @@ void multiply_many(const Product& p, const char* weights, Floats (*sums)[VECTORS
     for (int first = 0; first < p.blocks; first += stretch) {
         int blocks = std::min(stretch, p.blocks - first);
         for (int v = 0; v < VECTORS; v++) {
-            Rows rows{weights + v * LANES * p.stride + first / UNIT * Format::BYTES, p.stride};
-            for (int b = 0; b < blocks; rows.first += Format::BYTES) {
-                Format::unpack(rows, [&](const auto& w) INLINED {
+            const char* at = weights + v * LANES * p.stride + first / UNIT * Format::BYTES;
+            Stored* to = panel + v;
+            for (int b = 0; b < blocks; b += UNIT, at += Format::BYTES) {
+                Format::unpack(Rows(at, p.stride), [&](const auto& w) INLINED {
                     ahead.tick();
-                    panel[b++ * VECTORS + v] = w;
+                    *to = w, to += VECTORS;
                 });
             }
         }

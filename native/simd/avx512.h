@@ -1,7 +1,14 @@
 // The primitives that simd.h describes, for AVX-512 with VNNI.
 #pragma once
 
+// GCC 12 warns about the undefined vectors inside its own intrinsics.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
 
 namespace unspool {
 

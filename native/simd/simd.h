@@ -42,15 +42,18 @@ constexpr float LOG2_E = 1.44269504089f;
 // A float of at most 22 bits, added to this, is left rounded in the low bits of the sum.
 constexpr float ROUNDER = 0x1.8p23f;
 
+// These take any alignment. With memcpy, GCC would move whole register tiles through the stack.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+    T value;
+};
 template <class T = Floats>
 INLINE T load(const void* from) {
-    T value;
-    std::memcpy(&value, from, sizeof value);
-    return value;
+    return static_cast<const Unaligned<T>*>(from)->value;
 }
 template <class T>
 INLINE void store(void* to, T value) {
-    std::memcpy(to, &value, sizeof value);
+    static_cast<Unaligned<T>*>(to)->value = value;
 }
 // The first `count` lanes, with zeros after them.
 INLINE Floats load_some(const float* from, int64_t count) {

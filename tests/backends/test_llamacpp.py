@@ -156,11 +156,12 @@ def test_a_lora_adapter_equals_the_merged_weights(tmp_path):
         unspool.load(f"{tmp_path}:F32", lora=adapted.path)
 
 
-@pytest.mark.parametrize("options", [{}, {"workload": "chat"}, {"cache_type": "q8_0"}])
-def test_every_kind_of_attention_and_cache_gives_the_same_odds_and_slides(tmp_path, options):
-    """The 40 tokens deep in the window are a batch that gets padded to a tile."""
+@pytest.mark.parametrize("options", [{}, {"workload": "chat"}, {"flash_attention": False}, {"cache_type": "q8_0"}])
+@pytest.mark.parametrize("kernels", ["auto", "llama.cpp"])
+def test_every_kind_of_attention_and_cache_gives_the_same_odds_and_slides(tmp_path, options, kernels):
+    """On stock kernels, the 40 tokens deep in the window are a batch that gets padded to a tile."""
     tokens = list(range(10, 250))
     expected = tiny.logprobs(tiny.build(tmp_path, head_dim=32), tokens)[range(199, 239), tokens[200:]]
-    with unspool.load(f"{tmp_path}:F32", **options) as model:
+    with unspool.load(f"{tmp_path}:F32", kernels=kernels, **options) as model:
         np.testing.assert_allclose(model.score(tokens[200:], after=tokens[:200]), expected, atol=0.05)
         assert model.generate(tokens, max_tokens=99, ignore_eos=True).usage.dropped_tokens > 0

@@ -27,10 +27,21 @@ KINDS = {
     "lfm2": ([_CONVOLUTION | _FEED, _ATTENTION | _FEED], _HEADS | {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3}),
     "mamba": ([_MAMBA] * 2, {"attention.head_count": 0, "ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 16, "ssm.time_step_rank": 4}),
 }  # fmt: skip
+_EXPERTS = {
+    "attn_norm": (64,), "ffn_norm": (64,), "ffn_gate_inp": (4, 64), "ffn_gate_exps": (4, 96, 64), "ffn_up_exps": (4, 96, 64),
+    "ffn_down_exps": (4, 64, 96),
+}  # fmt: skip
+_PLAIN_ATTENTION = {name: shape for name, shape in _ATTENTION.items() if "norm" not in name}
+ALL_KINDS = KINDS | {
+    # Soft caps, and a sliding window in every other layer.
+    "gemma2": ([{name: shape for name, shape in _GEMMA.items() if name not in ("attn_q_norm", "attn_k_norm")}] * 2, KINDS["gemma3"][1]),
+    "llama": ([_PLAIN_ATTENTION | _EXPERTS] * 2, _HEADS | {"attention.head_count_kv": 2, "expert_count": 4, "expert_used_count": 2}),
+}  # fmt: skip
+"""With two more, whose caches are nothing new but whose graphs are."""
 
 
 def build(folder, kind):
-    layers, sizes = KINDS[kind]
+    layers, sizes = ALL_KINDS[kind]
     header, chance = gguf.GGUFWriter(None, kind), np.random.default_rng(0)
     sizes = sizes | {
         "context_length": 256,
