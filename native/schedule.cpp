@@ -1,14 +1,15 @@
 #include "schedule.h"
 
 #include <algorithm>
-#include <chrono>
+#include <thread>
 
 namespace unspool {
 namespace {
 
 constexpr int SHARES_TRIED = 4;  // a thread's own, and its next neighbours'
-// A longer wait probably means that the awaited thread has lost its core. Sleeping offers it this one.
-constexpr auto LONGEST_SPIN = std::chrono::microseconds(300);
+// About 100 microseconds. After that the awaited thread may have lost its core, or be waiting for this one. Sleeping
+// would be worse: the system tends to wake a thread on its waker's core, and ggml's own barriers then spin there.
+constexpr int LONGEST_SPIN = 4096;
 
 void relax() {
 #if defined(__x86_64__)
@@ -38,10 +39,7 @@ void Schedule::run(int thread, int threads, char* scratch) {
         for (int i = 0; i < std::min(owners, SHARES_TRIED); i++) {
             finished += run_share(step, (thread + i) % owners, owners, scratch);
         }
-        if (finished && (done_ += finished) == step.end && sleepers_) {
-            std::lock_guard lock(mutex_);
-            progress_.notify_all();
-        }
+        if (finished) done_.fetch_add(finished, std::memory_order_release);
         wait_for(step.end);
     }
 }
@@ -61,18 +59,9 @@ int64_t Schedule::run_share(const Step& step, int owner, int owners, char* scrat
     return finished;
 }
 
-void Schedule::wait_for(int64_t tasks) {
-    std::chrono::steady_clock::time_point deadline;
-    for (unsigned spins = 1; done_.load(std::memory_order_acquire) < tasks; spins++) {
-        relax();
-        if (spins % 256) continue;
-        auto now = std::chrono::steady_clock::now();
-        if (spins == 256) deadline = now + LONGEST_SPIN;
-        if (now < deadline) continue;
-        std::unique_lock lock(mutex_);
-        sleepers_++;
-        progress_.wait(lock, [&] { return done_ >= tasks; });
-        sleepers_--;
+void Schedule::wait_for(int64_t tasks) const {
+    for (int64_t spins = 0; done_.load(std::memory_order_acquire) < tasks; spins++) {
+        spins < LONGEST_SPIN ? relax() : std::this_thread::yield();
     }
 }
 

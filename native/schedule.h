@@ -2,10 +2,8 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <functional>
-#include <mutex>
 #include <vector>
 
 namespace unspool {
@@ -37,16 +35,13 @@ class Schedule {
     };
 
     int64_t run_share(const Step& step, int owner, int owners, char* scratch);
-    void wait_for(int64_t tasks);
+    void wait_for(int64_t tasks) const;
 
     std::vector<Work> works_;
     std::vector<Step> steps_;
     std::vector<Cursor> cursors_;
     const char* stop_;
     alignas(64) std::atomic<int64_t> done_{0};
-    std::atomic<int> sleepers_{0};
-    alignas(64) std::mutex mutex_;
-    std::condition_variable progress_;
 };
 
 }  // namespace unspool

@@ -83,16 +83,16 @@ OUTLINED void unpack_keys(const Cache& keys, int head, const int32_t* cells, int
         }
         const char* rows[LANES];
         UNROLL for (int i = 0; i < LANES; i++) rows[i] = keys.row(cells[std::min(v * LANES + i, count - 1)], head);
-        Ints words[4];
         if (keys.is_f16) {
-            for (int d = 0; d < dims; d += 8) {
-                UNROLL for (int i = 0; i < (LANES + 7) / 8; i++) ahead.tick();
-                transpose([&](int i) INLINED { return rows[i] + 2 * d; }, words);
-                UNROLL for (int j = 0; j < 4; j++) split_halves(words[j], panel[d + 2 * j][v], panel[d + 2 * j + 1][v]);
+            for (int d = 0; d < dims; d += 16) {
+                UNROLL for (int i = 0; i < LANES / 4; i++) ahead.tick();
+                transpose_halves([&](int i) INLINED { return rows[i] + 2 * d; },
+                                 [&](int j, Floats x) INLINED { panel[d + j][v] = x; });
             }
         } else {
             for (int i = 0; i < LANES; i++) keys.decode(rows[i], spare + i * dims);
             for (int d = 0; d < dims; d += 4) {
+                Ints words[4];
                 ahead.tick();
                 transpose([&](int i) INLINED { return spare + i * dims + d; }, words);
                 UNROLL for (int j = 0; j < 4; j++) panel[d + j][v] = (Floats)words[j];

@@ -154,13 +154,18 @@ struct Float32 {
     template <int R, int T>
     static INLINE void multiply(const Weights* w, const Input* x, Floats (*sums)[R]) {
         // Each half has its own sum, so that a lone token does not wait on one long chain of additions.
-        for (int half = 0; half < BLOCK; half += BLOCK / 2) {
+        UNROLL for (int half = 0; half < BLOCK; half += BLOCK / 2) {
             Floats dots[T][R] = {};
-            UNROLL for (int j = 0; j < BLOCK / 2; j++) {
+            auto add = [&](int j) INLINED {
                 UNROLL for (int t = 0; t < T; t++) {
-                    Floats one = splat(x[t].values[half + j]);
-                    UNROLL for (int r = 0; r < R; r++) dots[t][r] = fma(w[r].values[half + j], one, dots[t][r]);
+                    Floats one = splat(x[t].values[j]);
+                    UNROLL for (int r = 0; r < R; r++) dots[t][r] = fma(w[r].values[j], one, dots[t][r]);
                 }
+            };
+            if constexpr (R == 1) {
+                UNROLL for (int j = 0; j < BLOCK / 2; j++) add(half + j);
+            } else {  // unrolled, GCC would finish one sum before the next, and spill the operands
+                _Pragma("GCC unroll 1") for (int j = half; j < half + BLOCK / 2; j++) add(j);
             }
             UNROLL for (int t = 0; t < T; t++) { UNROLL for (int r = 0; r < R; r++) sums[t][r] += dots[t][r]; }
         }

@@ -63,10 +63,9 @@ struct F16 {
     template <class Use>
     static INLINE void unpack(Rows rows, Use use) {
         Arithmetic::Weights w;
-        UNROLL for (int j = 0; j < BLOCK; j += 8) {
-            Ints four[4];
-            rows.words(2 * j, four);
-            UNROLL for (int i = 0; i < 4; i++) split_halves(four[i], w.values[j + 2 * i], w.values[j + 2 * i + 1]);
+        UNROLL for (int first = 0; first < BLOCK; first += 16) {
+            transpose_halves([&](int i) INLINED { return rows[i] + 2 * first; },
+                             [&](int j, Floats x) INLINED { w.values[first + j] = x; });
         }
         use(w);
     }

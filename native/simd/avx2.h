@@ -40,6 +40,27 @@ INLINE Ints zip_high(Ints a, Ints b) { return (Ints)_mm256_unpackhi_epi32((__m25
 INLINE Ints zip_low_pairs(Ints a, Ints b) { return (Ints)_mm256_unpacklo_epi64((__m256i)a, (__m256i)b); }
 INLINE Ints zip_high_pairs(Ints a, Ints b) { return (Ints)_mm256_unpackhi_epi64((__m256i)a, (__m256i)b); }
 
+// A third fewer shuffles than the general form in simd.h.
+template <class Address, class Put>
+INLINE void transpose_halves(Address row, Put put) {
+    __m256i v[8], twos[8], fours[8];
+    UNROLL for (int i = 0; i < 8; i++) v[i] = _mm256_loadu_si256((const __m256i*)row(i));
+    UNROLL for (int i = 0; i < 4; i++) {
+        twos[i] = _mm256_unpacklo_epi16(v[2 * i], v[2 * i + 1]);
+        twos[4 + i] = _mm256_unpackhi_epi16(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        fours[i / 2 * 4 + i % 2] = _mm256_unpacklo_epi32(twos[2 * i], twos[2 * i + 1]);
+        fours[i / 2 * 4 + i % 2 + 2] = _mm256_unpackhi_epi32(twos[2 * i], twos[2 * i + 1]);
+    }
+    UNROLL for (int j = 0; j < 8; j++) {
+        __m256i a = fours[j / 2 * 2], b = fours[j / 2 * 2 + 1];
+        __m256i eights = j % 2 ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b);
+        put(j, _mm256_cvtph_ps(_mm256_castsi256_si128(eights)));
+        put(j + 8, _mm256_cvtph_ps(_mm256_extracti128_si256(eights, 1)));
+    }
+}
+
 INLINE Ints even_bytes(Ints x) { return (Ints)_mm256_maddubs_epi16(_mm256_set1_epi16(1), (__m256i)x); }
 
 // Keeps the compiler from regrouping a chain of additions, which would need more registers than there are.

@@ -112,6 +112,22 @@ INLINE void transpose(Address row, Ints* words) {
     words[2] = zip_low_pairs(c, d), words[3] = zip_high_pairs(c, d);
 }
 
+#if !defined(UNSPOOL_AVX2)
+// Reads 16 F16 numbers from each of LANES rows, and calls `put(j, x)` with number j of `row(i)` in lane i of x.
+template <class Address, class Put>
+INLINE void transpose_halves(Address row, Put put) {
+    UNROLL for (int first = 0; first < 16; first += 8) {
+        Ints words[4];
+        transpose([&](int i) INLINED { return row(i) + 2 * first; }, words);
+        UNROLL for (int j = 0; j < 4; j++) {
+            Floats low, high;
+            split_halves(words[j], low, high);
+            put(first + 2 * j, low), put(first + 2 * j + 1, high);
+        }
+    }
+}
+#endif
+
 // 2^x, for x up to 126. Below -100 it is exactly 0, so that no product with it is a slow subnormal.
 INLINE Floats exp2(Floats x) {
     constexpr double L = 0.6931471805599453;  // Taylor's series for e^(L f), with |f| <= 1/2
