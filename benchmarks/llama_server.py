@@ -2,7 +2,6 @@
 
 import colorsys
 import inspect
-import textwrap
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
@@ -90,6 +89,8 @@ def long_chat(setup):
             return seconds(lambda: list(chats[side].send(text, max_tokens=answered)))
 
         opening = Race(setup, open_chat, model, servers)
+        usage = model.chat(messages=history(0)[:-1]).send(history(0)[-1]["content"], max_tokens=0).usage
+        assert not usage.dropped_tokens and abs(usage.prompt_tokens - length) < 20, usage
         yield opening.rates(f"a prompt of {length:,}", length, _prompt_target(setup), part=0)
         yield opening.rates(f"one stream, {length:,} tokens deep", count - 1, 1.5, part=1)
         turns = Race(setup, turn, model, servers, rounds=setup.rounds + 1)
@@ -118,21 +119,21 @@ def many_streams(setup):
 
 
 def _to_repeat(round):
-    text = " ".join(PROSE[10 + 3 * round : 13 + 3 * round]).split()[:80]
+    text = " ".join(PROSE[13 + 3 * round : 16 + 3 * round]).split()[:80]
     return f"Text:\n{' '.join(text)}\n\nThe same text, word for word:\n{' '.join(text[:3])}"
 
 
 def _to_edit(round):
-    function, old, new = [
-        (colorsys.rgb_to_hsv, "maxc", "largest"),
-        (colorsys.hls_to_rgb, "m2", "upper"),
-        (colorsys.yiq_to_rgb, "g", "green"),
-        (textwrap.shorten, "width", "limit"),
-        (colorsys.hsv_to_rgb, "v", "value"),
+    """The reply's first line is given, since without it these models only copy the function."""
+    function, names = [
+        (colorsys.rgb_to_hsv, "red, green, blue"),
+        (colorsys.hls_to_rgb, "hue, light, saturation"),
+        (colorsys.hsv_to_rgb, "hue, saturation, value"),
+        (colorsys.rgb_to_yiq, "red, green, blue"),
+        (colorsys.rgb_to_hls, "red, green, blue"),
     ][round % 5]
-    code = f"```python\n{inspect.getsource(function)}```"
-    request = f"Rename the variable `{old}` to `{new}` in this function, and change nothing else.\n{code}"
-    return f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n```python\ndef {function.__name__}("
+    request = f"Rename this function's parameters to {names}.\n```python\n{inspect.getsource(function)}```"
+    return f"<|im_start|>user\n{request}<|im_end|>\n<|im_start|>assistant\n```python\ndef {function.__name__}({names}):"
 
 
 def drafts(setup):

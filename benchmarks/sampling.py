@@ -45,7 +45,8 @@ def chains(setup):
             logits = logits.copy()  # just written, as theirs is and as a model leaves it
             times[0].append(seconds(lambda: ours.pick(logits, traced=False)))
             left = ours.pick(logits).trace[-1][1]
-            assert abs(len(left) - array.size) <= array.size // 100, "the two keep different tokens"
+            # llama.cpp sums probabilities in 32 bits, which can move the edge by a token.
+            assert abs(len(left) - array.size) <= 1 + array.size // 100, f"they keep {len(left)} and {array.size}"
         yield sooner(f"{workload}, 152k logits", median(times[0]), "llama.cpp's", median(times[1]), target)
 
 

@@ -1,5 +1,6 @@
 import shutil
 import struct
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -8,7 +9,9 @@ import torch
 
 import unspool
 from tests.support import tiny
+from unspool.backends.base import Chunk
 from unspool.backends.llamacpp import native
+from unspool.backends.llamacpp.opening import open_gguf
 from unspool.backends.settings import Settings, layers_that_fit, size_pool
 from unspool.hub.convert import writer
 
@@ -165,3 +168,17 @@ def test_every_kind_of_attention_and_cache_gives_the_same_odds_and_slides(tmp_pa
     with unspool.load(f"{tmp_path}:F32", kernels=kernels, **options) as model:
         np.testing.assert_allclose(model.score(tokens[200:], after=tokens[:200]), expected, atol=0.05)
         assert model.generate(tokens, max_tokens=99, ignore_eos=True).usage.dropped_tokens > 0
+
+
+def test_shifted_cells_are_saved_right_from_a_full_pool(tmp_path, fetched):
+    """With one layer, a shift is exact."""
+    model, tokens = tiny.build(tmp_path, num_hidden_layers=1), list(range(10, 138))
+    with closing(open_gguf(fetched(f"{tmp_path}:F32"), Settings(context=256, cache_tokens=256))) as backend:
+        backend.forward([Chunk(0, tokens, 0, 0), Chunk(1, tokens[:8], 0, 0), Chunk(2, tokens[:120], 0, 0)])
+        filler = backend.save(1)
+        assert backend.shift(0, 4, 12) and backend.load(3, filler)
+        state = backend.save(0)
+        assert backend.truncate(0, 0) and backend.truncate(2, 0) and backend.load(2, state)
+        logits = backend.forward([Chunk(2, [5], 120, 1)])[0][0]
+        expected = tiny.logprobs(model, [*tokens[:4], *tokens[12:], 5])[-1]
+        np.testing.assert_allclose(logits - np.logaddexp.reduce(logits), expected, atol=0.02)

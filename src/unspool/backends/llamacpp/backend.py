@@ -26,7 +26,7 @@ CACHE_TYPES = {"f16": (1, 1.0), "q8_0": (8, 34 / 64), "q4_0": (2, 18 / 64)}
 
 _TILE = 64  # tokens
 _UNTILED, _TILED = 7.5, 2.0  # what a multiplication in attention costs, beside one with a weight; measured on AVX2
-_ABORTED = 2
+_NO_ROOM, _ABORTED = 1, 2
 _SHORTEST_INTERRUPTIBLE = 2  # tokens
 
 # llama.cpp asks "stop?" at every node of the graph. C's strlen of a one-byte flag answers without the GIL.
@@ -46,11 +46,11 @@ class LlamaBackend(Backend):
         self._sliding_window = lib.llama_model_n_swa(model)
         self._stop = ctypes.create_string_buffer(2)
         self._interruptible = False
-        self._spare = info.max_sequences  # a sequence that the engine does not know, with a tile of cells
+        self._spare = info.max_sequences  # a sequence that the engine does not know
         self._unrotated: set[int] = set()
         self._context = native.new_context(
             model,
-            n_ctx=max(info.cache_tokens + _TILE, 256),
+            n_ctx=max(info.cache_tokens + (0 if kernels else _TILE), 256),
             n_batch=max(info.batch_size, self._spare + 1),  # llama.cpp aborts with fewer outputs than sequences
             n_ubatch=max(min(info.batch_size, settings.micro_batch or 512), self._spare + 1),
             n_seq_max=self._spare + 1,
@@ -138,7 +138,8 @@ class LlamaBackend(Backend):
         finally:
             lib.llama_set_causal_attn(self._context, True)
 
-    def _forward_text(self, chunks: Sequence[Chunk]) -> list[Logits]:
+    def _fill_batch(self, chunks: Sequence[Chunk]) -> int:
+        """Returns the number of tokens."""
         batch, position = self._batch, (lib.llama_pos * 4)()
         lib.llama_batch_ext_clear(batch)
         count = 0
@@ -152,7 +153,10 @@ class LlamaBackend(Backend):
                 if at >= first_output:
                     lib.llama_batch_ext_set_output_logits(batch, count, True)
                 count += 1
-        if count:
+        return count
+
+    def _forward_text(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        if count := self._fill_batch(chunks):
             self._process(count)
         rows = sum(chunk.outputs for chunk in chunks)
         logits = np.empty((0, self.tokenizer.size), np.float32)
@@ -167,7 +171,7 @@ class LlamaBackend(Backend):
             row += chunk.outputs
         return results
 
-    def _process(self, count: int) -> None:
+    def _process(self, count: int, tolerated: int = 0) -> None:
         self._stop[0] = b"\0"
         # Giving up halfway through a pending rotation, or a recurrent update, would spoil cells.
         self._interruptible = count >= _SHORTEST_INTERRUPTIBLE and not self._unrotated and not self._stateful
@@ -176,7 +180,7 @@ class LlamaBackend(Backend):
         self._interruptible = False
         if code == _ABORTED:
             raise Interrupted
-        if code:
+        if code and code != tolerated:
             raise BackendError(f"llama.cpp failed to evaluate a batch (code {code}): {native.complaint()}.")
         self._unrotated.clear()
 
@@ -218,8 +222,8 @@ class LlamaBackend(Backend):
         return True
 
     def save(self, sequence: int) -> bytes:
-        if sequence in self._unrotated:  # shifted keys are rotated only by the next evaluation
-            self.forward([Chunk(self._spare, [0], 0, 0)])
+        if sequence in self._unrotated:  # shifted keys are rotated by the next evaluation, even one without room
+            self._process(self._fill_batch([Chunk(self._spare, [0], 0, 0)]), tolerated=_NO_ROOM)
             self.truncate(self._spare, 0)
         size = lib.llama_state_seq_get_size(self._context, sequence)
         buffer = (ctypes.c_uint8 * size)()

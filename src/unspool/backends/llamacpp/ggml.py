@@ -8,6 +8,7 @@ from llama_cpp._ggml import libggml
 from numpy.typing import ArrayLike, NDArray
 
 Tensor = ctypes.c_void_p
+_Span = ctypes.c_uint8 * 2**40  # one array type for all sizes, since making a type is slow
 
 TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q5_0": 6, "q8_0": 8, "q4_K": 12, "q5_K": 13, "q6_K": 14, "i32": 26, "i64": 27}
 """The numbers that GGUF files use."""
@@ -71,5 +72,5 @@ class Graph:
     @staticmethod
     def memory(tensor: Tensor) -> NDArray[np.uint8]:
         """A tensor's bytes, valid while the graph is."""
-        data = call("ggml_get_data", ctypes.POINTER(ctypes.c_uint8), tensor)
-        return np.ctypeslib.as_array(data, (call("ggml_nbytes", ctypes.c_size_t, tensor),))
+        span = call("ggml_get_data", ctypes.POINTER(_Span), tensor).contents
+        return np.frombuffer(span, np.uint8, call("ggml_nbytes", ctypes.c_size_t, tensor))

@@ -20,7 +20,7 @@ def _noise(*shape: int) -> np.ndarray:
 
 def _build(graph: Graph) -> dict[str, Tensor]:
     op, given = graph.op, graph.input
-    x, values = given(_noise(11, 256)), _noise(18, 256)
+    x, values = given(_noise(9, 256)), _noise(17, 256)
     normed = op("mul", op("rms_norm", x, 1e-5), given(_noise(256)))
     nodes = {"RMS norm": normed, "SwiGLU": op("add", op("swiglu_split", x, normed), x)}
     nodes["choosing rows"] = one = op("get_rows", x, given([7], "i32"))

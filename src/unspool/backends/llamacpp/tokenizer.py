@@ -1,6 +1,7 @@
 """llama.cpp's tokenizer."""
 
 import ctypes
+import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,8 +27,10 @@ class LlamaTokenizer(Tokenizer):
             for token in (lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab), lib.llama_vocab_eot(vocab))
         )
         self.adds_start = bool(lib.llama_vocab_get_add_bos(vocab)) and self.start is not None
-        attribute = lib.llama_vocab_get_attr
-        special = {token: kind for token in range(self.size) if (kind := attribute(vocab, token)) & _MARKER}
+        # Once for every token, so without the bindings' conversions and without giving up the GIL.
+        attribute = ctypes.PyDLL(lib._lib._name).llama_vocab_get_attr
+        kinds = map(attribute, itertools.repeat(ctypes.c_void_p(vocab)), range(self.size))
+        special = {token: kind for token, kind in enumerate(kinds) if kind & _MARKER}
         self.markers = {text: token for token in special if (text := self.decode([token]))}
         self.ends = frozenset(
             token
