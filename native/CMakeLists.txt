@@ -2,9 +2,17 @@
 # with ctypes, so they depend on neither Python nor ggml. Separate libraries keep the linker from sharing an inline
 # function between instruction sets.
 cmake_minimum_required(VERSION 3.20)
-project(unspool LANGUAGES CXX)
+project(unspool LANGUAGES NONE)
 
-option(UNSPOOL_WERROR "Treat warnings as errors" OFF)
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)  # as where llama.cpp comes from a prebuilt wheel
+  message(STATUS "There is no C++ compiler: Unspool will use llama.cpp's own kernels.")
+  return()
+endif()
+enable_language(CXX)
+
+option(UNSPOOL_WERROR "Treat warnings as errors" $ENV{UNSPOOL_WERROR})
 set(UNSPOOL_RUNNER "" CACHE STRING "Build only the tests' runner, for this instruction set")
 option(UNSPOOL_EMULATE "Build the runner for AVX-512 on plain C++, for a CPU that lacks it" OFF)
 

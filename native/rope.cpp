@@ -39,8 +39,8 @@ bool is_covered(const Tensor* node) {
     int mode = node->params[param::ROPE_MODE], dims = node->params[param::ROPE_DIMS];
     return (x->has_float_rows() || (x->type() == Type::F16 && x->nb[0] == 2)) && node->ne[3] == 1 &&
            (mode == ROPE_ADJACENT || mode == ROPE_NEOX) && dims % (mode == ROPE_NEOX ? 2 * LANES : LANES) == 0 &&
-           dims <= node->ne[0] && node->real_param(param::ROPE_YARN) == 0 && node->params[param::ROPE_SKIP] == 0 &&
-           positions->is_input() && (!divisors || divisors->is_input());
+           dims > 0 && dims <= node->ne[0] && node->real_param(param::ROPE_YARN) == 0 &&
+           node->params[param::ROPE_SKIP] == 0 && positions->is_input() && (!divisors || divisors->is_input());
 }
 
 }  // namespace

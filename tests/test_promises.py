@@ -84,7 +84,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_benchmarks_run(fetched):
     fetched()
-    groups = ["streams.one_stream", "turns", "drafts", "window", "sampling", "conversations", "scale"]
+    groups = ["kernels", "streams.beside_llama", "turns", "window", "sampling", "conversations", "scale"]
     table = subprocess.run(
         [sys.executable, "-m", "benchmarks", "--quick", *groups],
         cwd=reference.ROOT,

@@ -13,10 +13,10 @@ constexpr size_t MOST_PARTIAL_FLOATS = 2 << 20;
 // that may be missing: the mask [column, token, 1, slice], sinks [head], and each column's cell [column, slice].
 bool is_covered(const Tensor* node) {
     const Tensor *q = node->src[0], *k = node->src[1], *v = node->src[2], *mask = node->src[3], *cells = node->src[5];
+    bool fits = mask && mask->ne[0] >= (cells ? cells->ne[0] : k->ne[1]) && mask->ne[1] >= q->ne[1] && mask->ne[2] == 1;
     return q->has_float_rows() && is_cache_covered(k) && is_cache_covered(v) && k->ne[2] == v->ne[2] &&
            q->ne[2] % k->ne[2] == 0 && node->real_param(param::ATTENTION_ALIBI) == 0 &&
-           (!mask || (mask->is_input() && mask->type() == Type::F16 && mask->ne[2] == 1)) &&
-           (!cells || cells->is_input());
+           (!mask || (mask->is_input() && mask->type() == Type::F16 && fits)) && (!cells || cells->is_input());
 }
 
 // A whole tile, or one segment of it.

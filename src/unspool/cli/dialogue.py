@@ -157,7 +157,8 @@ class Dialogue:
         self.talk.fit()
         if self.interactive:
             hint = " Enter alone lets them talk on." if isinstance(self.talk, Room) else ""
-            terminal.note(f"{self.model.name}. /help lists commands, Ctrl-C stops a reply, Ctrl-D leaves.{hint}")
+            terminal.note(f"{self.model.name}. Kernels: {self.model.info.kernels}.")
+            terminal.note(f"/help lists commands, Ctrl-C stops a reply, Ctrl-D leaves.{hint}")
         for message in self.talk.messages[-_SHOWN_ON_RESUME:]:
             if message["role"] != "system":
                 terminal.note(f"{message.get('name', message['role'])}: {terminal.shorten(message['content'], 300)}")

@@ -11,7 +11,7 @@ Tensor = ctypes.c_void_p
 _Span = ctypes.c_uint8 * 2**40  # one array type for all sizes, since making a type is slow
 
 TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q5_0": 6, "q8_0": 8, "q4_K": 12, "q5_K": 13, "q6_K": 14, "i32": 26, "i64": 27}
-"""The numbers that GGUF files use."""
+"""The types that the kernels cover, with the numbers that GGUF files use for them."""
 
 
 class _InitParams(ctypes.Structure):

@@ -5,9 +5,9 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from unspool.backends.llamacpp.ggml import Graph, Tensor, call
+from unspool.backends.llamacpp.ggml import TYPES, Graph, Tensor, call
 
-_WEIGHTS = ("f32", "f16", "q8_0", "q4_0", "q5_0", "q4_K", "q5_K", "q6_K")
+_WEIGHTS = [kind for kind in TYPES if kind not in ("i32", "i64")]
 # Of a result's largest value. Stock rounds activations to 8 bits, which moves it by under 0.01.
 _TOLERANCE = 0.03
 
