@@ -132,7 +132,12 @@ def test_main_gpu_turns_splitting_off(tiny_gguf, monkeypatch):
         native, "load_model", lambda paths, **fields: asked.update(fields) or load(paths, n_gpu_layers=0)
     )
     unspool.load(tiny_gguf, main_gpu=1).close()
-    assert asked == {"n_gpu_layers": 3, "main_gpu": 1, "split_mode": native.lib.LLAMA_SPLIT_MODE_NONE}
+    assert asked == {
+        "n_gpu_layers": 3,
+        "use_extra_bufts": True,
+        "main_gpu": 1,
+        "split_mode": native.lib.LLAMA_SPLIT_MODE_NONE,
+    }
 
 
 def test_a_lora_adapter_equals_the_merged_weights(tmp_path):

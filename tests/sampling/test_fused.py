@@ -44,7 +44,7 @@ def test_every_combination_draws_the_same_tokens():
         (LogitBias({5: 30}),),
         (Typical(0.9),),
         (Mirostat(),),
-        (lambda ids, logits: -abs(logits),),
+        (lambda ids, logits: np.nan_to_num(logits, neginf=9),),
     ],
 )
 def test_other_stages_and_ignored_ends_come_first(before):

@@ -42,7 +42,10 @@ class FusedStages:
 
 
 def fuse(stages: Sequence[Stage], excluded: Iterable[int]) -> FusedStages | None:
-    """None unless the chain ends in such stages, with a top-k or greedy. The `excluded` tokens are never drawn."""
+    """None unless the chain ends in such stages, with a top-k or greedy.
+
+    If it has no others, they also mask the `excluded` tokens, which saves a copy of the logits.
+    """
     left, found = list(stages), dict[type, Any]()
     for kind in (Temperature, MinP, TopP, TopK):
         if left and type(left[-1]) is kind:
@@ -54,6 +57,6 @@ def fuse(stages: Sequence[Stage], excluded: Iterable[int]) -> FusedStages | None
     function = kernels.library.unspool_sample
     function.argtypes = (ctypes.c_void_p, ctypes.c_int32, ctypes.c_void_p, ctypes.c_uint64, ctypes.c_uint64)
     top_p, min_p = found[TopP].p if TopP in found else 1.0, found[MinP].p if MinP in found else 0.0
-    ids = sorted(excluded)
+    ids = [] if left else sorted(excluded)
     settings = _Settings(top_k, top_p, min_p, temperature, (ctypes.c_int64 * len(ids))(*ids), len(ids))
     return FusedStages(function, len(found), settings)
