@@ -19,7 +19,7 @@ _SIDES = ("auto", "llama.cpp")
 
 def accuracy(setup):
     """It needs the model by its hub name or folder, to make the 32-bit one."""
-    texts, length = setup.size((2 if setup.is_large else 16, 256), (1, 16))
+    texts, length = setup.size((8 if setup.is_large else 16, 256), (1, 16))
     with setup.load() as model:
         samples = [model.tokenize(words(model, length, 12 * number)) for number in range(texts)]
 
