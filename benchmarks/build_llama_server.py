@@ -8,7 +8,7 @@ from pathlib import Path
 
 import httpx
 
-from unspool import machine
+from unspool._utils import machine
 
 VERSION = version("llama-cpp-python")
 FOLDER = Path(__file__).parents[1] / "build" / f"llama-server-{VERSION}"

@@ -10,8 +10,8 @@ from scipy.special import log_softmax
 
 from benchmarks.common import PROSE, STORIES, duration, row, words
 from unspool.backends.base import Chunk
-from unspool.backends.llamacpp.opening import open_gguf
-from unspool.backends.settings import Settings
+from unspool.backends.llamacpp.loader import open_gguf
+from unspool.config.settings import Settings
 from unspool.hub import names, resolve
 
 _SIDES = ("auto", "llama.cpp")

@@ -6,7 +6,7 @@ from unittest import mock
 from benchmarks import peers
 from benchmarks.common import duration, row, seconds, sooner, words
 from unspool.tuning import tune
-from unspool.tuning.writers import Local
+from unspool.tuning.evaluation.generators import Local
 
 _FIVE = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty"]
 

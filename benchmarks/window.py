@@ -8,13 +8,13 @@ from unittest import mock
 import psutil
 
 from benchmarks.common import row, words
-from unspool.window import policy
+from unspool.engine import window
 
 
 def perplexity(setup):
     """Recomputing is made to drop as little at a time as shifting does, so that both see the same text."""
     context = setup.size(256, 32)
-    with setup.load(context=context) as model, mock.patch.object(policy, "_RECOMPUTED_SHARE", policy._SHIFTED_SHARE):
+    with setup.load(context=context) as model, mock.patch.object(window, "_RECOMPUTED_SHARE", window._SHIFTED_SHARE):
         text = words(model, 20 * context)
         shifted, recomputed = (math.exp(-mean(model.score(text, exact=exact))) for exact in (False, True))
     change = shifted / recomputed - 1

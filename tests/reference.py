@@ -6,12 +6,13 @@ from pathlib import Path
 import unspool
 import unspool.tuning
 from tests.support.fake import fake_model
-from unspool import cli, options, sampling
-from unspool.backends.settings import Settings
-from unspool.params import params_of
+from unspool import cli, sampling
+from unspool.config.aliases import ALIASES
+from unspool.config.params import params_of
+from unspool.config.settings import Settings
+from unspool.frontend import options
 from unspool.sampling.stage import STAGES
 from unspool.server.app import create_app
-from unspool.spellings import ALIASES
 from unspool.tuning.plan import Plan
 
 ROOT = Path(__file__).parents[1]

@@ -18,12 +18,12 @@ from tests.support.fake import fake_model
 from tests.support.mutate import altered, damaged
 from unspool import Sampler, UnspoolError
 from unspool.backends.llamacpp.header import read_header
-from unspool.cli import slash
-from unspool.cli.dialogue import Dialogue
+from unspool.chat.room.cast import read_cast
 from unspool.cli.prompts import read_requests
-from unspool.conversation.cast import read_cast
+from unspool.cli.repl import slash
+from unspool.cli.repl.loop import Dialogue
 from unspool.hub import convert
-from unspool.sampling import exchange, presets
+from unspool.sampling.presets import importing, toml
 from unspool.server.app import create_app
 from unspool.tuning.cases import read_cases
 
@@ -115,17 +115,17 @@ def test_cases_and_prompts(fuzz):
 def test_presets(fuzz, model):
     def use(path):
         sampler = Sampler.load(path)
-        assert presets.loads(presets.dumps(sampler)) == sampler
-        assert all(sampler.export(tool) for tool in exchange.TOOLS)
+        assert toml.loads(toml.dumps(sampler)) == sampler
+        assert all(sampler.export(tool) for tool in importing.TOOLS)
         model.generate("a", sampler=sampler).wait()
 
     rich = Sampler.from_options(
         **{k: v for k, v in OPTIONS.items() if k != "stop"}, dynatemp_range=0.5, repeat_penalty=2
     )
     with warnings.catch_warnings(action="ignore"):
-        texts = {tool: rich.export(tool) for tool in exchange.TOOLS}
+        texts = {tool: rich.export(tool) for tool in importing.TOOLS}
     fuzz(use, [json.loads(text) if text[0] == "{" else text.encode() for text in texts.values()], rounds=300)
-    fuzz(use, [tomllib.loads(presets.dumps(rich)), {"top_k": 1, "logit_bias": {"5": 1}}], dumps=tomli_w.dumps)
+    fuzz(use, [tomllib.loads(toml.dumps(rich)), {"top_k": 1, "logit_bias": {"5": 1}}], dumps=tomli_w.dumps)
 
 
 def test_saved_chats_and_rooms(fuzz, model, tmp_path):
@@ -139,7 +139,7 @@ def test_saved_chats_and_rooms(fuzz, model, tmp_path):
         room.next().wait()
         room.save(path)
 
-    options = {**OPTIONS, "stages": presets.describe(Sampler.from_options(top_p=0.9, logit_bias={5: 1}))}
+    options = {**OPTIONS, "stages": toml.describe(Sampler.from_options(top_p=0.9, logit_bias={5: 1}))}
     chat = {
         "version": 1,
         "messages": MESSAGES,

@@ -19,30 +19,30 @@ from unspool.errors import (
 
 if TYPE_CHECKING:
     from unspool import sampling
-    from unspool.conversation.cast import Character
-    from unspool.conversation.chat import Chat
-    from unspool.conversation.room import Room
-    from unspool.conversation.store import Store
-    from unspool.engine.branch import Choice
-    from unspool.loading import load
-    from unspool.model import Model
-    from unspool.reply import Reply, Usage
+    from unspool.api.loading import load
+    from unspool.api.model import Model
+    from unspool.chat.chat import Chat
+    from unspool.chat.room.cast import Character
+    from unspool.chat.room.room import Room
+    from unspool.chat.storage.store import Store
+    from unspool.engine.jobs.branch import Choice
+    from unspool.frontend.reply import Reply, Usage
     from unspool.sampling import Sampler
 
 __version__ = "0.1.0"
 
 # Imported on first use, so that `import unspool` is cheap.
 _LAZY = {
-    "Character": "conversation.cast",
-    "Room": "conversation.room",
-    "Store": "conversation.store",
-    "Chat": "conversation.chat",
-    "Choice": "engine.branch",
-    "Model": "model",
-    "Reply": "reply",
+    "Character": "chat.room.cast",
+    "Room": "chat.room.room",
+    "Store": "chat.storage.store",
+    "Chat": "chat.chat",
+    "Choice": "engine.jobs.branch",
+    "Model": "api.model",
+    "Reply": "frontend.reply",
     "Sampler": "sampling",
-    "Usage": "reply",
-    "load": "loading",
+    "Usage": "frontend.reply",
+    "load": "api.loading",
 }
 
 __all__ = [

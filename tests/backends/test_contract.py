@@ -6,9 +6,9 @@ import pytest
 from tests.support import foreign, tiny
 from tests.support.fake import FakeBackend
 from unspool.backends.base import Chunk
-from unspool.backends.llamacpp.opening import open_gguf
-from unspool.backends.settings import Settings
-from unspool.backends.transformers.opening import open_folder
+from unspool.backends.llamacpp.loader import open_gguf
+from unspool.backends.transformers.loader import open_folder
+from unspool.config.settings import Settings
 
 A, B = list(range(10, 40)), list(range(60, 77))
 # With one layer, a cell depends only on its token and position, so a shift is exact.

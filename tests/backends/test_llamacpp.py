@@ -11,8 +11,8 @@ import unspool
 from tests.support import tiny
 from unspool.backends.base import Chunk
 from unspool.backends.llamacpp import native
-from unspool.backends.llamacpp.opening import open_gguf
-from unspool.backends.settings import Settings, layers_that_fit, size_pool
+from unspool.backends.llamacpp.loader import open_gguf
+from unspool.config.settings import Settings, layers_that_fit, size_pool
 from unspool.hub.convert import writer
 
 

@@ -69,6 +69,6 @@ def test_remote_code_never_runs_unasked(tmp_path, backend):
 
 
 def test_a_missing_extra_is_one_line(monkeypatch):
-    monkeypatch.setattr("unspool.extras.find_spec", lambda name: None)
+    monkeypatch.setattr("unspool._utils.extras.find_spec", lambda name: None)
     with pytest.raises(unspool.UnspoolError, match=r"pip install '\.\[transformers\]'"):
         unspool.load(backend="transformers")

@@ -9,7 +9,8 @@ import pexpect
 import pytest
 
 import unspool
-from unspool import Store, machine
+from unspool import Store
+from unspool._utils import machine
 from unspool.cli import main
 
 SMALL = ["--context", "256", "--temperature", "0"]

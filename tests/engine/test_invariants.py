@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from tests.support.fake import FakeBackend, checksum
-from unspool.engine.cache import Owner
+from unspool._utils.tokens import common_prefix
 from unspool.engine.core import Core
+from unspool.engine.kv_cache.manager import Owner
 from unspool.engine.sequence import Job, Sequence
-from unspool.engine.tokens import common_prefix
-from unspool.window.policy import Part, Window
+from unspool.engine.window import Part, Window
 
 CONTEXT = 48
 

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 import pytest
 
-from unspool import extension, machine
+from unspool._utils import extension, machine
 from unspool.backends.llamacpp import kernels, native  # noqa: F401 (importing `native` starts llama.cpp)
 from unspool.backends.llamacpp.ggml import TYPES, Graph, Tensor, call
 

@@ -14,12 +14,12 @@ from scipy.special import log_softmax
 import unspool
 from tests.kernels.support import new_graph, new_session, run_in_ggml, values
 from tests.support import foreign
-from unspool import extension
+from unspool._utils import extension
 from unspool.backends.base import Chunk, Interrupted
 from unspool.backends.llamacpp import kernels, selfcheck
 from unspool.backends.llamacpp.header import read_header
-from unspool.backends.llamacpp.opening import open_gguf
-from unspool.backends.settings import Settings
+from unspool.backends.llamacpp.loader import open_gguf
+from unspool.config.settings import Settings
 from unspool.hub.names import DEFAULT_MODEL
 
 TEXT = "The lighthouse keeper wrote down the weather every morning, and on Monday the wind came from the north. "

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from unspool.api.model import Model
 from unspool.backends.base import Backend, Info
 from unspool.backends.tokenizer import Tokenizer, any_of
-from unspool.model import Model
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"

@@ -18,9 +18,10 @@ from tests.server.support import hosted, until
 from tests.support.fake import fake_model, saying
 from unspool.sampling import Sampler, Stage, param
 from unspool.sampling.stage import STAGES
-from unspool.tuning import tune, writers
+from unspool.tuning import tune
 from unspool.tuning.cases import read_cases
-from unspool.tuning.verdict import bootstrap
+from unspool.tuning.evaluation import generators
+from unspool.tuning.search.verdict import bootstrap
 
 CASES = [{"prompt": f"case {number}"} for number in range(6)]
 QUICK = {"progress": False, "min_diversity": 0, "max_tokens": 6, "only": ["temperature", "top_k"], "trials": 10}
@@ -239,7 +240,7 @@ def test_an_endpoint(tmp_path, no_report):
 
 
 def test_an_endpoint_is_retried_and_then_given_up(tmp_path, monkeypatch, no_report):
-    monkeypatch.setattr(writers.Endpoint, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(generators.Endpoint, "FIRST_PAUSE", 0.001)
     troubles = [503, 429, "hang"]
 
     class Flaky(BaseHTTPRequestHandler):

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from unspool._utils.images import Image
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import InputError
-from unspool.images import Image
 
 Logits = NDArray[np.float32]
 

@@ -31,7 +31,7 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals
 def command_parser(name: str) -> argparse.ArgumentParser:
     description = COMMANDS[name][0].upper() + COMMANDS[name][1:] + "."
     parser = terminal.Parser(prog=f"unspool {name}", description=description, allow_abbrev=False)
-    import_module(f"unspool.cli.{name}").configure(parser)
+    import_module(f"unspool.cli.commands.{name}").configure(parser)
     return parser
 
 
@@ -41,7 +41,7 @@ def _run(words: list[str]) -> int:
 
         flags.import_plugins(words[1:])  # first, since their stages bring flags
         arguments = command_parser(words[0]).parse_args(words[1:])
-        return import_module(f"unspool.cli.{words[0]}").run(arguments) or 0
+        return import_module(f"unspool.cli.commands.{words[0]}").run(arguments) or 0
     parser = terminal.Parser(prog="unspool", description="Text from local language models, at any length.")
     parser.add_argument("--version", action="version", version=f"unspool {unspool.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")

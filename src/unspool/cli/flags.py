@@ -10,13 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unspool import files
+from unspool._utils import files
+from unspool.config.aliases import ALIASES
+from unspool.config.params import Param, params_of
 from unspool.errors import InputError, OptionError
-from unspool.params import Param, params_of
-from unspool.spellings import ALIASES
 
 if TYPE_CHECKING:
-    from unspool.model import Model
+    from unspool.api.model import Model
 
 _FROM_FILES = ("json_schema", "grammar")
 _SWITCHES = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
@@ -26,7 +26,7 @@ def import_plugins(words: list[str]) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--plugin", action="append", nargs="?", default=[])
     for path in filter(None, parser.parse_known_args(words)[0].plugin):
-        from unspool import plugins
+        from unspool._utils import plugins
 
         plugins.run(path)
 
@@ -61,7 +61,7 @@ def from_text(name: str, declared: Param, texts: list[str]) -> Any:
 
 
 def add_group(parser: argparse.ArgumentParser, title: str, options: Mapping[str, Param]) -> None:
-    from unspool.options import DEFAULTS
+    from unspool.frontend.options import DEFAULTS
 
     group = parser.add_argument_group(title)
     for name, declared in options.items():
@@ -93,7 +93,7 @@ def given(arguments: argparse.Namespace, options: Mapping[str, Param]) -> dict[s
 
 
 def _settings() -> dict[str, Param]:
-    from unspool.backends.settings import Settings
+    from unspool.config.settings import Settings
 
     return params_of(Settings)
 
@@ -113,7 +113,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
-    from unspool.options import request_options
+    from unspool.frontend.options import request_options
     from unspool.sampling.stage import stage_options
 
     stages = stage_options()
@@ -129,7 +129,7 @@ def settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def request(arguments: argparse.Namespace) -> dict[str, Any]:
     """The request's options, checked before any model loads."""
-    from unspool import options
+    from unspool.frontend import options
 
     chosen = options.checked(given(arguments, options.request_options()))
     options.resolve({}, chosen)
@@ -138,7 +138,7 @@ def request(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def load(arguments: argparse.Namespace, source: str | Path | None = None, **defaults: Any) -> "Model":
     """`source` counts only when --model is not given."""
-    from unspool.loading import load
+    from unspool.api.loading import load
 
     return load(arguments.model or source, **settings(arguments), **defaults)
 

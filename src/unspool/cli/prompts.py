@@ -3,11 +3,11 @@
 import warnings
 from typing import Any
 
-from unspool import files, tables
+from unspool._utils import files, tables
 from unspool.cli import flags
+from unspool.config.aliases import ALIASES
 from unspool.errors import InputError, UnspoolWarning, suggest
-from unspool.options import checked, request_options
-from unspool.spellings import ALIASES
+from unspool.frontend.options import checked, request_options
 
 OWN_KEYS = {"prompt", "messages", "id"}
 

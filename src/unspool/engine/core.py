@@ -4,10 +4,10 @@ import time
 from contextlib import suppress
 
 from unspool.backends.base import Backend, Chunk, Interrupted, Logits
-from unspool.engine.cache import Cache
-from unspool.engine.drafts import Drafts
+from unspool.engine.kv_cache.manager import Cache
 from unspool.engine.scheduler import Scheduler
 from unspool.engine.sequence import Job, Sequence
+from unspool.engine.speculative.speculator import Drafts
 
 Batch = list[tuple[Sequence, Chunk]]
 

@@ -1,10 +1,10 @@
 """Decide what the next batch holds. Older jobs come first; younger ones wait, or give their cells back."""
 
+from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Chunk
-from unspool.engine.cache import Cache, Match
+from unspool.engine.kv_cache.manager import Cache, Match
 from unspool.engine.sequence import Job, Sequence
-from unspool.engine.tokens import common_prefix
-from unspool.window.policy import Cut, Window, slide
+from unspool.engine.window import Cut, Window, slide
 
 _WORTH_WAITING = 4  # tokens that another sequence is about to compute anyway
 _BESIDE_STREAMS = 64  # prompt tokens in a step that also feeds streams, so that these keep flowing

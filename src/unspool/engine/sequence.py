@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
 from unspool.backends.base import Logits
-from unspool.engine.cache import Owner, Slot
-from unspool.window.policy import Window
+from unspool.engine.kv_cache.manager import Owner, Slot
+from unspool.engine.window import Window
 
 
 @dataclass(eq=False)

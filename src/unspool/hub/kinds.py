@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from unspool import files
+from unspool._utils import files
 from unspool.errors import InputError, ModelError
 
 _OTHER_HEADS = ("MaskedLM", "Classification", "QuestionAnswering", "ForCTC")

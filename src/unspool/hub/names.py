@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from unspool._utils.files import StrPath
 from unspool.backends.llamacpp.header import SPLIT_NAME
 from unspool.errors import ModelError
-from unspool.files import StrPath
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import constants, errors
 
-from unspool import files
+from unspool._utils import files
 from unspool.errors import ModelError
 
 _PATIENCE = 30  # seconds, for the list of files

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from unspool import files
+from unspool._utils import files
 from unspool.errors import ModelError
 from unspool.hub import names
 from unspool.hub.names import Name

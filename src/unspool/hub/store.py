@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from unspool import files
+from unspool._utils import files
 from unspool.hub.names import parts_of
 
 _VERSION = 1

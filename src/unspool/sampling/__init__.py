@@ -1,6 +1,6 @@
 """Sampling as small stages that compose. See docs/sampling.md."""
 
-from unspool.params import param
+from unspool.config.params import param
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.sampler import Sampler
 from unspool.sampling.stage import Stage, Step

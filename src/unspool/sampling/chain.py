@@ -11,7 +11,7 @@ import numpy as np
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import SamplingError
 from unspool.sampling.candidates import Candidates, Floats, Ids
-from unspool.sampling.constraints import Constraint
+from unspool.sampling.constraints.matcher import Constraint
 from unspool.sampling.draw import draw
 from unspool.sampling.fused import FusedStages, fuse
 from unspool.sampling.sampler import Sampler

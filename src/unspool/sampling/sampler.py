@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from unspool import extras
+from unspool._utils import extras
+from unspool._utils.files import StrPath
+from unspool.config.params import params_of
 from unspool.errors import OptionError, suggest
-from unspool.files import StrPath
-from unspool.params import params_of
 from unspool.sampling.stage import STAGES, Stage, StageFunction, as_stage, keywords_of, stage_options
 
 ORDERS: dict[str, dict[str, float]] = {
@@ -85,28 +85,28 @@ class Sampler:
     def as_logits_processor(self, tokenizer: Any, *, transform: Any = (), seed: int | None = None) -> Any:
         """This sampler and any transforms, for the `logits_processor` list of transformers' `generate`."""
         extras.require("transformers", "A LogitsProcessor")
-        from unspool.sampling.adapters import SamplerProcessor
+        from unspool.sampling.logits_processor import SamplerProcessor
 
         return SamplerProcessor(self, tokenizer, transform, seed)
 
     def save(self, path: StrPath) -> None:
         """Write a preset, as versioned TOML."""
-        from unspool.sampling import presets
+        from unspool.sampling.presets import toml
 
-        presets.save(self, path)
+        toml.save(self, path)
 
     @staticmethod
     def load(path: StrPath) -> "Sampler":
         """Read a preset: Unspool's own, or another tool's settings."""
-        from unspool.sampling import presets
+        from unspool.sampling.presets import toml
 
-        return presets.load(path)
+        return toml.load(path)
 
     def export(self, target: str) -> str:
         """These settings for "transformers", "llama.cpp", "ollama" or "sillytavern". Warns of what is lost."""
-        from unspool.sampling import exchange
+        from unspool.sampling.presets import importing
 
-        return exchange.export(self, target)
+        return importing.export(self, target)
 
 
 def _with(stage: Any, options: Mapping[str, Any]) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from unspool.backends.tokenizer import Tokenizer
+from unspool.config.params import Checked, Param, params_of
 from unspool.errors import SamplingError
-from unspool.params import Checked, Param, params_of
 from unspool.sampling.candidates import Candidates, Floats, Ids
 from unspool.sampling.draw import mix
 from unspool.sampling.structure import Structure

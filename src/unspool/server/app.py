@@ -9,14 +9,15 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import unspool
-from unspool.conversation.store import Store
+from unspool.api.model import Model
+from unspool.chat.storage.store import Store
 from unspool.errors import UnspoolError
-from unspool.model import Model
 from unspool.sampling import Sampler
-from unspool.server import api, page
 from unspool.server.guard import Guard
 from unspool.server.limits import Refusal
+from unspool.server.protocols.openai import routes as api
 from unspool.server.service import Service, refusal_for
+from unspool.server.web import routes
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 _PAGE_HEADERS = {
@@ -52,13 +53,13 @@ def create_app(
     app = FastAPI(title="Unspool", version=unspool.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     service = Service(model, presets or {}, queue)
     app.include_router(api.router(service))
-    app.include_router(page.router(service, store or Store(":memory:")))
+    app.include_router(routes.router(service, store or Store(":memory:")))
     for kind in (Refusal, UnspoolError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     # Read now, so that no request ever opens a file.
     static = {
         path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
-        for path in (Path(__file__).parent / "static").iterdir()
+        for path in (Path(__file__).parent / "web/static").iterdir()
         if path.suffix in _MEDIA_TYPES
     }
 

@@ -7,14 +7,14 @@ from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
 
-from unspool import options as request_options
+from unspool.config.aliases import ALIASES
+from unspool.config.params import Param
 from unspool.errors import OptionError
-from unspool.params import Param
+from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.server import limits
 from unspool.server.limits import Refusal
-from unspool.spellings import ALIASES
 
 
 class Body(BaseModel):

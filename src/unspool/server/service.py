@@ -14,10 +14,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from unspool.api.model import Model
 from unspool.errors import BackendError, ContextOverflow, InputError, ModelClosed, SamplingError, UnspoolError
-from unspool.model import Model
-from unspool.options import request_options
-from unspool.reply import Reply
+from unspool.frontend.options import request_options
+from unspool.frontend.reply import Reply
 from unspool.sampling import Sampler
 from unspool.server import limits
 from unspool.server.limits import Json, Refusal

@@ -1,6 +1,6 @@
 """Tell a reply's reasoning block from its answer, while it streams."""
 
-from unspool.text.stream import Phrases
+from unspool.text.detokenizer import Phrases
 
 _BLOCKS = {
     "<think>": "</think>",

@@ -3,16 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from unspool import extras
+from unspool._utils import extras
 
 if TYPE_CHECKING:
     from unspool.tuning.cases import Case
-    from unspool.tuning.result import Result
+    from unspool.tuning.report.result import Result
     from unspool.tuning.run import tune
 
 __all__ = ["Case", "Result", "tune"]
 
-_HOMES = {"Case": "cases", "Result": "result", "tune": "run"}
+_HOMES = {"Case": "cases", "Result": "report.result", "tune": "run"}
 
 
 def __getattr__(name: str) -> Any:

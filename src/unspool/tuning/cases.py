@@ -8,8 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from unspool import files, tables
-from unspool.conversation.message import checked_text, parse_messages
+from unspool._utils import files, tables
+from unspool.chat.message import checked_text, parse_messages
 from unspool.errors import InputError
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "data").glob("*.jsonl"))}

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from unspool.api.model import Model
+from unspool.config.params import Checked, param
 from unspool.errors import OptionError
 from unspool.hub import names
-from unspool.model import Model
-from unspool.params import Checked, param
 from unspool.sampling.draw import mix
 from unspool.sampling.stage import name_of
-from unspool.tuning.rig import Recipe, Unit
+from unspool.tuning.evaluation.evaluator import Recipe, Unit
 
 _CHECKED_OUTPUTS = 48  # for each contender, unless that takes more than the most seeds for a case
 _MOST_SEEDS = 16

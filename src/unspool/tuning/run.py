@@ -7,24 +7,24 @@ from typing import Any
 
 from tqdm import tqdm
 
-from unspool import options as request_options
-from unspool.backends.settings import Settings
+from unspool._utils.files import StrPath, located
+from unspool.api.model import Model
+from unspool.config.params import params_of
+from unspool.config.settings import Settings
 from unspool.errors import OptionError
-from unspool.files import StrPath, located
-from unspool.model import Model
-from unspool.params import params_of
+from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
-from unspool.tuning import study, verdict
 from unspool.tuning.cases import Case, read_cases
-from unspool.tuning.metrics import Metric, checked_scoring
+from unspool.tuning.evaluation.evaluator import Recipe
+from unspool.tuning.evaluation.executors import Cluster, Here
+from unspool.tuning.metrics.scorer import Metric, checked_scoring
 from unspool.tuning.plan import Plan, experiment
-from unspool.tuning.report import write_report
-from unspool.tuning.result import Result
-from unspool.tuning.rig import Recipe
-from unspool.tuning.search import Goal, Search
-from unspool.tuning.space import Ranges, search_space
-from unspool.tuning.workers import Cluster, Here
+from unspool.tuning.report.html import write_report
+from unspool.tuning.report.result import Result
+from unspool.tuning.search import study, verdict
+from unspool.tuning.search.optimizer import Goal, Search
+from unspool.tuning.search.space import Ranges, search_space
 
 _USUAL_LENGTH = 128  # tokens, unless max_tokens is given
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from unspool._utils.images import Image
 from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits, Media
 from unspool.backends.llamacpp import native
 from unspool.backends.llamacpp.kernels import Session
 from unspool.backends.llamacpp.native import lib
 from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
-from unspool.backends.settings import Settings
+from unspool.config.settings import Settings
 from unspool.errors import BackendError
-from unspool.images import Image
 
 if TYPE_CHECKING:
     from unspool.backends.llamacpp.vision import Vision

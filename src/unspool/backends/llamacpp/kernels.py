@@ -11,7 +11,7 @@ from typing import NamedTuple
 import llama_cpp
 from llama_cpp._ggml import libggml
 
-from unspool import extension
+from unspool._utils import extension
 from unspool.backends.llamacpp import ggml, selfcheck
 
 _KNOWN_RELEASE = "0.3.38", "f5e6915"

@@ -13,10 +13,10 @@ import numpy as np
 from llama_cpp import mtmd_cpp
 from numpy.typing import NDArray
 
+from unspool._utils.images import Image
 from unspool.backends.base import Media
 from unspool.backends.llamacpp import native
 from unspool.errors import BackendError, InputError, ModelClosed, ModelError
-from unspool.images import Image
 
 mtmd: Any = mtmd_cpp
 mtmd.mtmd_helper_log_set(native.log_callback, None)

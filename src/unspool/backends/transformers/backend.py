@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from unspool.backends.base import Backend, Chunk, Info, Logits
 from unspool.backends.tokenizer import Tokenizer
-from unspool.backends.transformers.traits import Layers, Traits, cache_of, layers_of, rotate
+from unspool.backends.transformers.probe import Layers, Traits, cache_of, layers_of, rotate
 
 _SHORT_PROMPT = 64  # tokens; new prompts up to this long are padded and evaluated together
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import gguf
 
-from unspool import files
-from unspool.backends.llamacpp import trial
+from unspool._utils import files
+from unspool.backends.llamacpp import preflight
 from unspool.errors import ModelError
 from unspool.hub import kinds
 from unspool.hub.convert import verify, writer
@@ -62,7 +62,7 @@ def convert(folder: Path, name: str, tag: str, target: Path) -> Path | None:
             wide = scratch.with_name(scratch.name + "-f16")
             try:
                 _write(architecture, "F16", wide)
-                trial.quantise(wide, scratch, tag)
+                preflight.quantise(wide, scratch, tag)
             finally:
                 wide.unlink(missing_ok=True)
     if not architecture.sees:

@@ -9,7 +9,7 @@ import gguf
 import tokenizers
 from gguf import TokenType
 
-from unspool import files
+from unspool._utils import files
 from unspool.hub.convert.checkpoint import Checkpoint
 
 _SPACE = "\u2581"  # SentencePiece's stand-in

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unspool.params import param
+from unspool.config.params import param
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.stage import Stage, Step
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from unspool.backends.tokenizer import Tokenizer
+from unspool.config.params import param
 from unspool.errors import OptionError
-from unspool.params import param
 from unspool.sampling.candidates import Candidates, Floats, Ids
 from unspool.sampling.stage import Stage, Step
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from unspool.params import param, strings
+from unspool.config.params import param, strings
 from unspool.sampling.candidates import Candidates, Ids
 from unspool.sampling.stage import Stage, Step
 

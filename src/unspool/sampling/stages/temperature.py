@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from unspool.params import param
+from unspool.config.params import param
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.stage import Stage, Step
 

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of language models: files, tables, images, the machine."""

@@ -1,0 +1,101 @@
+"""A picture in a message, from any form that people have one in."""
+
+import base64
+import binascii
+import hashlib
+import io
+import os
+import warnings
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from unspool._utils import files
+from unspool.errors import InputError
+
+MOST_PIXELS = 2**27
+MOST_BYTES = 2**27
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # none of which runs another program
+_LONGEST_SIDE = 4096  # pixels; no encoder looks closer
+
+
+@dataclass(frozen=True)
+class Image:
+    """Kept as the file's bytes, which are far smaller than its pixels."""
+
+    data: bytes = field(repr=False)
+    media_type: str
+
+    @classmethod
+    def of(cls, source: Any, *, from_files: bool = True) -> "Image":
+        """From a path, a file's bytes, a data URL or a Pillow image. A web address is never fetched."""
+        if isinstance(source, Image):
+            return source
+        name, data = "The image", source
+        if isinstance(source, str) and source.startswith("data:"):
+            try:
+                data = base64.b64decode(source.partition(";base64,")[2])
+            except (binascii.Error, ValueError):
+                raise InputError("The image's data URL is not valid base64. Encode it again.") from None
+        elif isinstance(source, str | os.PathLike):
+            if not from_files or "://" in str(source):
+                raise InputError(f"Images are not fetched from {source!r:.60}. Give the image as a base64 data URL.")
+            name = str(source)
+            data = files.read_bytes(source, MOST_BYTES)
+        elif hasattr(source, "convert") and hasattr(source, "size"):
+            _check_size(name, *source.size)
+            _flatten(source).save(buffer := io.BytesIO(), "PNG")
+            data = buffer.getvalue()
+        if not isinstance(data, bytes | bytearray):
+            raise InputError(f"An image must be a path, bytes, a data URL or a Pillow image, not {source!r:.60}.")
+        if not 0 < len(data) <= MOST_BYTES:
+            raise InputError(f"{name} is empty or larger than {MOST_BYTES >> 20} MiB. Pass a smaller picture.")
+        return cls(bytes(data), _decode(bytes(data), name)[1])
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.data).digest()
+
+    def data_url(self) -> str:
+        return f"data:{self.media_type};base64,{base64.b64encode(self.data).decode()}"
+
+    def pixels(self) -> Any:
+        """As an upright RGB Pillow image."""
+        return _decode(self.data, "The image")[0]
+
+
+def _check_size(name: str, width: int, height: int) -> None:
+    if not 0 < width * height <= MOST_PIXELS:
+        raise InputError(
+            f"{name} is {width} by {height} pixels, and the limit is {MOST_PIXELS:,} in all. Scale it down."
+        )
+
+
+def _flatten(picture: Any) -> Any:
+    from PIL import Image as Pillow
+
+    if not picture.has_transparency_data:
+        return picture.convert("RGB")
+    return Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def _decode(data: bytes, name: str) -> tuple[Any, str]:
+    from PIL import Image as Pillow
+    from PIL import ImageOps, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=Pillow.DecompressionBombWarning):
+            picture = Pillow.open(io.BytesIO(data), formats=_FORMATS)
+        _check_size(name, *picture.size)
+        media_type = picture.get_format_mimetype() or "application/octet-stream"
+        picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
+        return _flatten(ImageOps.exif_transpose(picture)), media_type
+    except InputError:
+        raise
+    except Pillow.DecompressionBombError:
+        raise InputError(f"{name} has more than {MOST_PIXELS:,} pixels, which is the limit. Scale it down.") from None
+    except Exception as error:  # Pillow's decoders raise many kinds
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise InputError(
+            f"{name} cannot be read as a picture: {reason}. Pass a whole PNG, JPEG or WebP file."
+        ) from None

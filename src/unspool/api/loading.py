@@ -1,0 +1,105 @@
+"""`unspool.load`: from a name and options to a model."""
+
+import os
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from unspool._utils import extras, files
+from unspool.api.model import Model
+from unspool.backends.base import Backend
+from unspool.config.params import params_of
+from unspool.config.settings import Settings
+from unspool.errors import OptionError, UnspoolWarning
+from unspool.frontend import options as request_options
+from unspool.hub import kinds, names, resolve
+from unspool.text import jinja
+
+
+def load(source: Any = None, *, tokenizer: Any = None, **options: Any) -> Model:
+    """Load a GGUF file, a Hugging Face folder, or a hub name such as "owner/name" or "owner/name:Q4_K_M".
+
+    Without a `source`, load `UNSPOOL_MODEL` or the default model. A transformers model that is already loaded
+    works too, with its `tokenizer`. `options` size the model (`context`, `batch_size`, `threads`, `gpu_layers`,
+    ...); any option of `generate` among them becomes a default.
+    """
+    given = request_options.canonical(options)
+    if given.get("context") == 0:  # llama.cpp's way to ask for the model's own
+        del given["context"]
+    if isinstance(source, tuple) and len(source) == 2:
+        source, tokenizer = source
+    loaded = hasattr(source, "config") and hasattr(source, "forward")
+    given.setdefault("backend", "transformers" if loaded else "llama.cpp")
+    settings = Settings(**{name: given.pop(name) for name in params_of(Settings) if name in given})
+    defaults = request_options.checked(given)
+    request_options.resolve({}, defaults)
+    template = _template(settings.template)
+    name = None if loaded else names.parse(source)
+    backend = _wrap(source, tokenizer, settings) if name is None else _open(name, settings)
+    try:
+        small = _draft_model(settings, backend)
+    except BaseException:
+        backend.close()
+        raise
+    return Model(backend, defaults, template, ":".join(map(str, filter(None, name or ()))), small)
+
+
+def _open(name: names.Name, settings: Settings) -> Backend:
+    return _open_gguf(name, settings) if settings.backend == "llama.cpp" else _open_folder(name, settings)
+
+
+def _draft_model(settings: Settings, target: Backend) -> Backend | None:
+    if settings.draft_model is None:
+        return None
+    name = names.parse(settings.draft_model)
+    sizes = {"context": target.info.context, "cache_tokens": target.info.context, "max_sequences": 1}
+    own: dict[str, Any] = {**sizes, "lora": None, "mmproj": False if settings.backend == "llama.cpp" else None}
+    with warnings.catch_warnings(action="ignore", category=UnspoolWarning):  # its guesses are checked anyway
+        small = _open(name, replace(settings, **own))
+    ours, theirs = target.tokenizer, small.tokenizer
+    # Models of one family often differ in how far their vocabulary is padded.
+    if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in range(0, theirs.size * 9 // 10, 97)):
+        small.close()
+        raise OptionError(
+            f"draft_model {name.place} has another vocabulary. Choose a smaller model of the same family."
+        )
+    return small
+
+
+def _open_gguf(name: names.Name, settings: Settings) -> Backend:
+    found = resolve.gguf_for(name)
+    from unspool.backends.llamacpp.loader import open_gguf
+
+    return open_gguf(found.path, settings, found.projector)
+
+
+def _open_folder(name: names.Name, settings: Settings) -> Backend:
+    extras.require("transformers", "The transformers backend")
+    folder = resolve.folder_for(name, code=settings.trust_remote_code)
+    config = kinds.read_settings(folder / "config.json")
+    kinds.require_causal(str(name.place), config)
+    from unspool.backends.transformers import loader
+
+    if not settings.trust_remote_code and not loader.knows(config.get("model_type")):
+        kinds.require_no_code(str(name.place), config)
+    return loader.open_folder(folder, settings)
+
+
+def _wrap(model: Any, tokenizer: Any, settings: Settings) -> Backend:
+    if settings.backend != "transformers":
+        raise OptionError("A model that is already loaded runs only on the transformers backend. Leave backend out.")
+    from unspool.backends.transformers.loader import open_loaded
+
+    kinds.require_causal(type(model).__name__, model.config.to_dict())
+    return open_loaded(model, tokenizer, settings)
+
+
+def _template(given: str | None) -> str | None:
+    if given is None:
+        return None
+    if "{{" not in given and "{%" not in given:
+        if not os.path.exists(os.path.expanduser(given)):
+            raise OptionError(f"template is neither Jinja nor a file: {given!r:.80}. Check the path.")
+        given = files.read_text(given)
+    jinja.compile_template(given)
+    return given

@@ -1,0 +1,209 @@
+"""A loaded model: what users hold."""
+
+from collections.abc import Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from unspool._utils.files import StrPath
+from unspool.backends.base import Backend, Info
+from unspool.chat.bookmarks import Bookmarks
+from unspool.chat.chat import Chat
+from unspool.chat.message import Message, checked_text, parse_messages
+from unspool.chat.room.cast import fill, parse_cast, read_cast
+from unspool.chat.room.room import Room, saved_arguments
+from unspool.chat.sequels import Sequels
+from unspool.chat.storage import saved
+from unspool.chat.storage.journal import Journal
+from unspool.chat.storage.store import Store
+from unspool.engine.thread import Stats
+from unspool.errors import InputError
+from unspool.frontend import options as request_options
+from unspool.frontend.client import Runtime
+from unspool.frontend.reply import Reply
+
+Text = str | Iterable[int]
+
+
+class Model:
+    """Made by `unspool.load`. Safe from any thread and from asyncio; requests that overlap are computed together."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        defaults: Mapping[str, Any] | None = None,
+        template: str | None = None,
+        name: str = "",
+        draft_model: Backend | None = None,
+    ) -> None:
+        self.name = name or str(backend.info.path)
+        """What to give `load` to get it again."""
+        self.runtime = Runtime(backend, defaults or {}, template, draft_model)
+        self._bookmarks = Bookmarks()
+        self._sequels = Sequels(self.runtime)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {self.path}, context {self.context}>"
+
+    def close(self) -> None:
+        """Cancel the running replies, and free the model's memory."""
+        self.runtime.engine.close()
+
+    @property
+    def info(self) -> Info:
+        return self.runtime.info
+
+    @property
+    def path(self) -> Path:
+        """The file or folder that was loaded."""
+        return self.info.path
+
+    @property
+    def context(self) -> int:
+        return self.info.context
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.runtime.tokenizer.size
+
+    def stats(self) -> Stats:
+        return self.runtime.engine.stats()
+
+    def tokenize(self, text: str, *, add_start: bool = True, special: bool = True) -> list[int]:
+        """The ids that `generate` would use for `text`. Without `special`, special tokens stay text."""
+        self.runtime.engine.check_open()
+        tokenizer = self.runtime.tokenizer
+        tokens = (tokenizer.encode if special else tokenizer.encode_text)(checked_text(text, "What is tokenized"))
+        return self.runtime.with_start(tokens) if add_start else tokens
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        """The inverse of `tokenize`: a start token that it added, and the space that came with that, are left out."""
+        self.runtime.engine.check_open()
+        tokenizer, ids = self.runtime.tokenizer, self.runtime.token_ids(tokens)
+        if tokenizer.adds_start and ids[:1] == [tokenizer.start]:
+            return tokenizer.decode(ids[1:]).removeprefix(" " * tokenizer.adds_space)
+        return tokenizer.decode(ids)
+
+    def generate(self, prompt: Text, **options: Any) -> Reply:
+        """Start continuing text or token ids, and return at once."""
+        return self.generate_many([prompt], **options)[0]
+
+    def generate_many(self, prompts: Iterable[Text], **options: Any) -> list[Reply]:
+        """Start one reply for each prompt. If any is refused, none starts."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InputError("generate_many takes a list of prompts. For one prompt, use generate.")
+        runtime = self.runtime
+        chosen = runtime.options(request_options.checked(options))
+        started = [(runtime.plain_prompt(prompt, chosen), runtime.new_reply(chosen)) for prompt in prompts]
+        runtime.engine.submit([self._sequels.job(prompt, chosen, reply) for prompt, reply in started])
+        return [reply for _, reply in started]
+
+    def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
+        """The log-probability of each token of `text`, of any length, when it follows `after`."""
+        runtime = self.runtime
+        prompt = runtime.plain_prompt(after, runtime.options({"overflow": "slide"}))
+        lead = after if isinstance(after, str) else runtime.tokenizer.decode(prompt.tokens[-8:])
+        tokens = runtime.tokenizer.encode(text, lead) if isinstance(text, str) else runtime.token_ids(text)
+        return runtime.score(prompt, tokens, exact=exact)[0]
+
+    def chat(
+        self,
+        system: str | None = None,
+        *,
+        messages: Iterable[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        recall: bool | int = False,
+        store: Store | None = None,
+        **options: Any,
+    ) -> Chat:
+        """Start a conversation, or go on from `messages`. `options` become its defaults.
+
+        With `recall`, turns that left the window come back when a message bears on them; a number is their
+        budget in tokens. With a `store`, each message is kept there as it ends. `tools` are in OpenAI's form.
+        """
+        if isinstance(system, list):
+            raise InputError("The first argument of chat is the system prompt. Pass a history as messages=.")
+        history = parse_messages(() if messages is None else messages)
+        if system is not None:  # takes the place of the history's own
+            rest = history[1:] if history and history[0].role == "system" else history
+            history = [Message("system", checked_text(system, "The system prompt")), *rest]
+        settings = {"template_options": template_options or {}, "recall": recall, **({"tools": tools} if tools else {})}
+        chat = Chat(self.runtime, self._bookmarks, history, settings, request_options.checked(options))
+        return chat.attach(self._journal(store), resumed=False)
+
+    def room(
+        self,
+        characters: Any,
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        recall: bool | int | None = None,
+        store: Store | None = None,
+        **options: Any,
+    ) -> Room:
+        """Start a group chat. `characters` maps names to descriptions, lists `Character`s or cards, or is a cast file.
+
+        `order` picks each speaker, `user` is the name that stands for {{user}}, and `scenario` is told to all.
+        The other options are as for `chat`, and beat a cast file's.
+        """
+        from_file: dict[str, Any] = {}
+        if isinstance(characters, str | PathLike):
+            characters, from_file = read_cast(characters)
+        cast = parse_cast(characters)
+        settings = {"template_options": from_file.pop("template_options", {}), "recall": from_file.pop("recall", False)}
+        settings |= request_options.canonical({"template_options": template_options, "recall": recall})
+        own = {
+            key: layer.pop(key)
+            for layer in (from_file, options)
+            for key in ("order", "user", "scenario")
+            if key in layer
+        }
+        defaults = request_options.over(request_options.checked(from_file), request_options.checked(options))
+        room = Room(self.runtime, cast, [], settings, defaults, **own)
+        room.attach(self._journal(store), resumed=False)
+        for character in cast:
+            if character.greeting:
+                room.say(character.name, fill(character.greeting, character.name, room.user))
+        return room
+
+    def load_chat(self, path: StrPath, **options: Any) -> Chat:
+        """Go on with a chat from `Chat.save`, or from a JSON list of OpenAI messages."""
+        chat = self._reopen(saved.read(path), None, options)
+        if not isinstance(chat, Chat):
+            raise InputError(f"{path} holds a room. Open it with load_room.")
+        return chat
+
+    def load_room(self, path: StrPath, **options: Any) -> Room:
+        """Go on with a room from `Room.save`."""
+        room = self._reopen(saved.read(path), None, options)
+        if not isinstance(room, Room):
+            raise InputError(f"{path} holds a chat. Open it with load_chat.")
+        return room
+
+    def resume(self, store: Store, id: int, *, keep_storing: bool = True, **options: Any) -> Chat | Room:
+        """Go on with a stored chat or room."""
+        summary, found = store.read(id)
+        journal = Journal(store, self.name, id, summary.revision, len(found.messages))
+        return self._reopen(found, journal if keep_storing else None, options)
+
+    def _journal(self, store: Store | None) -> Journal | None:
+        return None if store is None else Journal(store, self.name)
+
+    def _reopen(self, found: saved.Saved, journal: Journal | None, options: dict[str, Any]) -> Chat | Room:
+        settings = found.settings | {key: options.pop(key) for key in ("template_options", "recall") if key in options}
+        journal = self._journal(options.pop("store", None)) or journal
+        own = {key: options.pop(key) for key in ("order", "user", "scenario") if key in options and "room" in settings}
+        defaults = request_options.over(
+            saved.checked_options(settings.pop("options", {})), request_options.checked(options)
+        )
+        if "room" not in settings:
+            return Chat(self.runtime, self._bookmarks, found.messages, settings, defaults).attach(journal, resumed=True)
+        cast, arguments = saved_arguments(settings.pop("room"))
+        room = Room(self.runtime, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
+        return room.attach(journal, resumed=True)

@@ -1,0 +1,96 @@
+"""Run what might abort in a child process.
+
+llama.cpp aborts on many kinds of damage that no header check finds, so each file is tried once in a child
+before this process loads it. Quantising runs there too, which also lets Ctrl-C end it.
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from unspool._utils import files
+from unspool.backends.llamacpp.header import Header, read_header
+from unspool.errors import ModelError, UnspoolError
+
+_REFUSED = 3
+_EVERY_BYTE = "".join(map(chr, [*range(0x800), *range(0x800, 0xD800, 0x800), 0xE000, 0xF000, 0x1F600, 0x10FFFF]))
+
+
+def fingerprint(*paths: Path | None) -> str:
+    """A name that changes when one of the files, or the native library, does."""
+    bindings = find_spec("llama_cpp")
+    paths = (*paths, Path(bindings.origin) if bindings and bindings.origin else None)
+    stats = [path and (path.stat().st_ino, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return hashlib.sha256(repr(stats).encode()).hexdigest()[:32]
+
+
+def ensure_loadable(header: Header, lora: Path | None, projector: Path | None) -> None:
+    passed = files.home() / "checked" / fingerprint(*header.paths, lora, projector)
+    if os.path.exists(passed):
+        return
+    suspects = " or ".join(str(path) for path in (header.paths[0], lora, projector) if path)
+    failure = f"{suspects} is damaged or unsupported; fetch it again or choose another"
+    _run(failure, "load", header.paths[0], lora or "", projector or "")
+    with suppress(OSError):  # with a read-only home the trial is only repeated
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+
+
+def quantise(source: Path, target: Path, kind: str) -> None:
+    _run(f"Quantising to {kind} failed; check the free space, or use :Q8_0", "quantise", source, target, kind)
+
+
+def _run(failure: str, *arguments: str | Path) -> None:
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GGML_NO_BACKTRACE": "1"}
+    command = [sys.executable, "-P", "-m", __name__, *map(str, arguments)]
+    child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment, check=False)
+    if child.returncode == _REFUSED:
+        raise ModelError(child.stdout.decode(errors="replace"))
+    if child.returncode:
+        said = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
+        raise ModelError(f"{failure}. llama.cpp stopped with: {said[-1].strip()}")
+
+
+def _load(path: str, lora: str, projector: str) -> None:
+    from unspool.backends.llamacpp import native
+    from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
+
+    model = native.load_model(read_header(Path(path)).paths, n_gpu_layers=0, use_extra_bufts=False)
+    tokenizer = LlamaTokenizer(model)
+    tokenizer.encode(_EVERY_BYTE)
+    tokenizer.decode(range(tokenizer.size))
+    context = native.new_context(model, n_ctx=256, n_batch=8, n_ubatch=8, op_offload=False)  # builds the graph
+    if lora:
+        native.apply_adapter(model, context, Path(lora), 1.0)
+    if projector:
+        from unspool.backends.llamacpp.vision import Vision
+
+        Vision(Path(projector), model, threads=1, use_gpu=False, most_tokens=-1)
+
+
+def _quantise(source: str, target: str, kind: str) -> None:
+    from unspool.backends.llamacpp.native import complaint, lib
+
+    params = lib.llama_model_quantize_default_params()
+    params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if lib.llama_model_quantize(os.fsencode(source), os.fsencode(target), params):
+        sys.exit(complaint())
+
+
+if __name__ == "__main__":
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        if sys.argv[1] == "load":
+            _load(*sys.argv[2:])
+        else:
+            _quantise(*sys.argv[2:])
+    except UnspoolError as refusal:
+        sys.stdout.buffer.write(str(refusal).encode(errors="replace"))
+        sys.exit(_REFUSED)

@@ -1,0 +1,1 @@
+"""Chats and rooms: conversations whose history outlives the context window."""

@@ -1,0 +1,1 @@
+"""Retrieval of turns that have left the context window."""

@@ -1,0 +1,109 @@
+"""One message of a history, and its form as a plain dictionary."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from unspool._utils.images import Image
+from unspool.errors import InputError
+from unspool.text import reasoning
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_PASSED_ON = ("name", "tool_calls", "tool_call_id")
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: str
+    content: str
+    pinned: bool = False
+    reasoning: str | None = None
+    extra: Mapping[str, Any] | None = None
+    """What only templates read, such as tool calls."""
+    images: tuple[Image, ...] = ()
+    tokens: Sequence[int] = field(default=(), compare=False, repr=False)
+    """The ids that were drawn. The same text tokenized again can differ, and would miss the cache."""
+
+    @property
+    def name(self) -> str:
+        return str(self.extra.get("name", "")) if self.extra else ""
+
+    def as_dict(self) -> dict[str, Any]:
+        optional = {"pinned": self.pinned, "reasoning": self.reasoning, "images": list(self.images)}
+        return {
+            "role": self.role,
+            "content": self.content,
+            **(self.extra or {}),
+            **{key: value for key, value in optional.items() if value},
+        }
+
+
+def checked_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be text, not {text!r:.60}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"{what} has an undecodable byte at character {error.start}. Pass valid Unicode.") from None
+    return text
+
+
+def parse_images(images: Any, *, from_files: bool) -> tuple[Image, ...]:
+    """One image or several."""
+    several = isinstance(images, Iterable) and not isinstance(images, str | bytes | bytearray)
+    return tuple(Image.of(image, from_files=from_files) for image in (images if several else [images]))
+
+
+def parse_messages(messages: object, *, from_files: bool = True) -> list[Message]:
+    """Read messages in OpenAI's form. Without `from_files`, an image cannot be a path."""
+    if isinstance(messages, str | bytes | Mapping) or not isinstance(messages, Iterable):
+        raise InputError('messages must be a list like [{"role": "user", "content": "Hello"}].')
+    return [_parse(message, f"messages[{index}]", from_files) for index, message in enumerate(messages)]
+
+
+def _parse(given: object, where: str, from_files: bool) -> Message:
+    if isinstance(given, Message):
+        return given
+    if not isinstance(given, Mapping):
+        raise InputError(f"{where} must have a role and a content, not be {given!r:.60}.")
+    role = _ROLES.get(str(given.get("role")).strip().lower())
+    if role is None:
+        raise InputError(f"{where}.role must be system, user, assistant or tool, not {given.get('role')!r:.40}.")
+    content, images = given.get("content"), parse_images(given.get("images") or (), from_files=from_files)
+    if isinstance(content, list):
+        parts = [_part(part, f"{where}.content") for part in content]
+        content = "\n".join(part for part in parts if isinstance(part, str))
+        images += tuple(part for part in parts if isinstance(part, Image))
+    if content is None and role == "assistant":
+        content = given.get("refusal") or ""
+    content = checked_text(content, f"{where}.content")
+    thought = given.get("reasoning") or given.get("reasoning_content") or None
+    if role == "assistant" and thought is None and (apart := reasoning.split(content))[0] is not None:
+        thought, content = apart
+    for key in ("name", "tool_call_id"):
+        checked_text(given.get(key) or "", f"{where}.{key}")
+    calls = given.get("tool_calls") or []
+    if not isinstance(calls, list) or not all(map(_is_call, calls)):
+        raise InputError(f"{where}.tool_calls must be a list of calls, each with a function's name and arguments.")
+    return Message(
+        role,
+        content,
+        pinned=bool(given.get("pinned")),
+        reasoning=None if thought is None else checked_text(thought, f"{where}.reasoning"),
+        extra={key: given[key] for key in _PASSED_ON if given.get(key)} or None,
+        images=images,
+    )
+
+
+def _is_call(call: Any) -> bool:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str) and "arguments" in function
+
+
+def _part(part: object, where: str) -> str | Image:
+    if isinstance(part, Mapping) and part.get("type") == "image_url":
+        url = part.get("image_url")
+        return Image.of(url.get("url") if isinstance(url, Mapping) else url, from_files=False)
+    if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
+        raise InputError(f"{where} can hold only text and image_url parts, not {part!r:.60}.")
+    return checked_text(part.get(part["type"]), where)

@@ -1,0 +1,164 @@
+"""From messages to tokens, with the place of each message among them.
+
+Text is tokenized in pieces that end where a message starts. So a message has the same ids whatever came
+before it, and turns can leave the window without changing those that stay.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from unspool._utils.images import Image
+from unspool.backends.base import Media
+from unspool.chat.message import Message
+from unspool.chat.tools.toolbox import Toolbox, for_template
+from unspool.frontend.client import Runtime
+from unspool.text import marks, reasoning
+from unspool.text.template import ChatTemplate, Entry
+
+_LEAD = 48  # characters before a piece that can affect its first token
+
+
+@dataclass(frozen=True)
+class Layout:
+    tokens: list[int]
+    starts: dict[int, int]
+    """By message, the token where its content starts. A template may leave a message out."""
+    ends: dict[int, int]
+    """By message, a token no later than where its content ends."""
+    opening: str
+    media: list[Media]
+
+    def without(self, messages: range) -> "Layout":
+        """Take out some messages, as far as the start of whatever follows them."""
+        start = self.starts.get(messages.start, 0) if messages else 0
+        following = [at for index, at in self.starts.items() if at > start and index not in messages]
+        count = min(following) - start if following and messages.start in self.starts and messages else 0
+
+        def moved(places: dict[int, int]) -> dict[int, int]:
+            return {
+                index - len(messages) * (index >= messages.stop): at - count * (self.starts[index] > start)
+                for index, at in places.items()
+                if index not in messages
+            }
+
+        tokens = self.tokens[:start] + self.tokens[start + count :]
+        return replace(self, tokens=tokens, starts=moved(self.starts), ends=moved(self.ends))
+
+    def after_one_more(self, tokens: list[int]) -> "Layout":
+        """The same layout in `tokens`, which have a start token in front."""
+        starts, ends = ({index: at + 1 for index, at in places.items()} for places in (self.starts, self.ends))
+        return replace(self, tokens=tokens, starts=starts, ends=ends)
+
+
+class Typesetter:
+    """Lays out one conversation, and remembers the pieces of the last layout."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        options: Mapping[str, Any],
+        template: ChatTemplate | None = None,
+        *,
+        merge: bool = False,
+        tools: Toolbox | None = None,
+    ) -> None:
+        self.template = template or runtime.template
+        self.options = self.template.guard({**options, **(tools.variables if tools else {})})
+        self._tools = tools
+        self._runtime = runtime
+        self._tokenizer = runtime.tokenizer
+        self._media: dict[Image, Media] = {}
+        self._merge = merge
+        self._known: dict[tuple[str, str], list[int]] = {}
+
+    def lay_out(self, messages: Sequence[Message], *, continuing: bool = False) -> Layout:
+        """End with the template's prompt for a reply; or, if `continuing`, within the last message."""
+        pictures = [image for message in messages for image in message.images]
+        self._media = {image: self._media.get(image) or self._runtime.prepare_image(image) for image in pictures}
+        images = [self._media[image] for image in pictures]
+        entries = self._entries(messages)
+        # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
+        today = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0)
+        text, spans = self.template.render(
+            entries,
+            self.options,
+            today,
+            prompt=not continuing,
+            merge=self._merge,
+            preface=self._tools.preface if self._tools else "",
+        )
+        if continuing and len(messages) - 1 in spans:
+            content = messages[-1].content
+            text = text[: spans[len(messages) - 1][1]] + (content[len(content.rstrip()) :] if content.strip() else "")
+        known, self._known = self._known, {}
+
+        def encode(start: int, end: int) -> list[int]:
+            key = (text[max(0, start - _LEAD) : start], text[start:end])
+            if marks.SPLITS.search(key[1]):
+                return self._encode_marked(key[1], key[0], images)
+            self._known[key] = known[key] if key in known else self._tokenizer.encode(key[1], key[0])
+            return self._known[key]
+
+        order = sorted(spans, key=spans.__getitem__)
+        edges, floor = [], 0
+        for index in order:
+            edges.append(_widen(text, spans[index][0], entries[index]["content"], floor))
+            floor = spans[index][1]
+        tokens = list(encode(0, edges[0] if edges else len(text)))
+        starts, ends = {}, {}
+        for index, start, end in zip(order, edges, [*edges[1:], len(text)], strict=False):
+            starts[index] = len(tokens)
+            drawn, length = self._as_drawn(messages[index].tokens, text[start : min(end, spans[index][1] + _LEAD)])
+            tokens += drawn
+            tokens += encode(start + length, end)
+            ends[index] = len(tokens) - len(encode(spans[index][1], end)) - 1
+        return Layout(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]), images)
+
+    def _entries(self, messages: Sequence[Message]) -> list[Entry]:
+        guard, entries, count = self.template.guard, [], 0
+        for message in messages:
+            pictures = "".join(marks.image(count + number) for number in range(len(message.images)))
+            count += len(message.images)
+            entry = {"role": message.role, "content": pictures + guard(message.content)}
+            if message.reasoning:
+                entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
+            entries.append(for_template(entry, message.extra, self.template) if message.extra else entry)
+        return entries
+
+    def _encode_marked(self, text: str, after: str, images: Sequence[Media]) -> list[int]:
+        tokens: list[int] = []
+        pieces = marks.SPLITS.split(text)
+        for piece, image in zip(pieces[::2], [*pieces[1::2], None], strict=True):
+            tokens += self._tokenizer.encode(piece, after)
+            tokens += images[int(image)].tokens if image is not None else []
+            after = piece or after
+        return tokens
+
+    def _as_drawn(self, drawn: Sequence[int], text: str) -> tuple[list[int], int]:
+        """As many of the drawn ids as spell the start of `text`, and how many characters they cover."""
+        if not drawn:
+            return [], 0
+        # A reply is stored without its leading whitespace, but the cells have it.
+        opening = self._tokenizer.decode(drawn[:4])
+        lead = opening[: len(opening) - len(opening.lstrip())]
+        added = 0 if text.startswith(lead) else len(lead) + len(text.lstrip()) - len(text)
+        data, at, count, covered = (text if text.startswith(lead) else lead + text.lstrip()).encode(), 0, 0, 0
+        for index, token in enumerate(drawn, 1):
+            piece = self._tokenizer.piece(token)
+            if token in self._tokenizer.controls or not data.startswith(piece, at):
+                break
+            at += len(piece)
+            if at == len(data) or data[at] & 0xC0 != 0x80:  # not within a character
+                count, covered = index, at
+        length = len(data[:covered].decode())
+        return (list(drawn[:count]), length - added) if length > len(lead) else ([], 0)
+
+
+def _widen(text: str, start: int, content: str, floor: int) -> int:
+    """Take in the content's own leading whitespace, and a space before it, which tokenizers join to the next word."""
+    lead = content[: len(content) - len(content.lstrip())]
+    if lead and text.endswith(lead, floor, start):
+        start -= len(lead)
+    return start - 1 if text.endswith(" ", floor, start) else start

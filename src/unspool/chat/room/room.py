@@ -1,0 +1,216 @@
+"""Several characters and any number of people in one conversation."""
+
+import random
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from unspool.chat.conversation import Conversation, Turn
+from unspool.chat.message import Message, checked_text
+from unspool.chat.prompt.planner import View
+from unspool.chat.prompt.renderer import Typesetter
+from unspool.chat.queue import Preparation
+from unspool.chat.room.cast import Character, checked_name, fill
+from unspool.chat.room.order import ORDERS, Floor
+from unspool.chat.storage import saved
+from unspool.engine.jobs.branch import Choice
+from unspool.errors import ContextOverflow, InputError, OptionError, suggest
+from unspool.frontend.client import Prompt, Runtime
+from unspool.frontend.options import Options
+from unspool.frontend.reply import Reply
+from unspool.sampling.draw import mix
+from unspool.text.template import NEUTRAL, ChatTemplate, quote_labels
+
+Order = str | Callable[[list[dict[str, Any]], list[str]], str]
+"""A rule's name, or a function from the recent messages and the characters' names to one of these names."""
+
+_RECENT = 100  # messages that a user's order sees
+_PREPARED = 4  # characters
+_SCRIPT = "{% for message in messages %}{{ message.content | trim }}\n{% endfor %}"
+_LISTENER = ""  # the view that sees the room as a plain script, to judge who speaks next
+_FIXED = -2  # the index of the system prompt, which is no line of the history
+
+
+class Room(Conversation):
+    """Made by `Model.room`. Its messages carry a `name`; a character's have the role "assistant"."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        cast: Sequence[Character],
+        history: list[Message],
+        settings: Mapping[str, Any],
+        defaults: Mapping[str, Any],
+        *,
+        order: Order = "random",
+        user: str = "User",
+        scenario: str = "",
+    ) -> None:
+        super().__init__(runtime, history, settings, defaults)
+        if not callable(order) and (not isinstance(order, str) or order not in ORDERS):
+            raise OptionError(f"order must be a function or one of {', '.join(ORDERS)}, not {order!r:.40}.")
+        self.user = checked_name(user)
+        self._characters = {character.name: character for character in cast}
+        self._order, self._scenario = order, checked_text(scenario, "The scenario")
+        seed = runtime.options(defaults).seed
+        self._seed = secrets.randbits(63) if seed < 0 else seed
+        self._retries = 0
+        self._labels = list(
+            dict.fromkeys([*self._characters, self.user, *(checked_name(line.name) for line in history)])
+        )
+        self._views[_LISTENER] = View(runtime, Typesetter(runtime, {}, ChatTemplate(_SCRIPT, runtime.tokenizer)))
+        for name in self._characters:
+            as_transcript = {"assistant": name, "labelled": True} if runtime.template.labels else {}
+            options = {**settings.get("template_options", {}), **as_transcript}
+            self._views[name] = View(runtime, Typesetter(runtime, options, merge=True))
+            try:
+                self._plan(self._views[name], Turn(0, speaker=name), runtime.options({"overflow": "slide"}))
+            except ContextOverflow as error:
+                raise ContextOverflow(f"{name}'s description is too long. {error}") from None
+        self._speaker = cast[0].name
+
+    @property
+    def names(self) -> list[str]:
+        """The characters'."""
+        return list(self._characters)
+
+    def say(self, name: str, text: str) -> None:
+        """Add a person's line, or put one in a character's mouth. Waits for a running reply."""
+        name = checked_name(name)
+        line = Message(
+            "assistant" if name in self._characters else "user", checked_text(text, "A line"), extra={"name": name}
+        )
+        with self._queue.settled():
+            self._labels = list(dict.fromkeys([*self._labels, name]))
+            self._replace(len(self._history), [line])
+
+    def next(self, speaker: str | None = None, **options: Any) -> Reply:
+        """Start the next line: by `speaker`, or by whom the room's order picks. Waits for a running reply."""
+        with self._queue.settled():
+            name = self._known(self._pick() if speaker is None else speaker)
+            return self._take_turn(lambda: Turn(len(self._history), speaker=name), options)
+
+    def prepare(self, text: str = "") -> Preparation:
+        """Let the characters catch up while the engine is idle, on the user's line too, as far as it is typed."""
+        typed = [Message("user", checked_text(text, "A line"), extra={"name": self.user})] if text.strip() else []
+
+        def turns() -> list[Turn]:
+            start = self.names.index(self._speaker) + 1
+            likely_first = (self.names[start:] + self.names[:start])[:_PREPARED]
+            return [Turn(len(self._history), typed, name) for name in likely_first]
+
+        return self._prepare(turns)
+
+    def regenerate(self, **options: Any) -> Reply:
+        """Let the character who spoke last say something else."""
+        with self._queue.settled():
+            if not self._history or self._history[-1].role != "assistant":
+                raise InputError("There is nothing to regenerate: the last line is not a character's.")
+            self._retries += 1
+            turn = Turn(len(self._history) - 1, speaker=self._speaker_of(self._history[-1]))
+            return self._take_turn(lambda: turn, options)
+
+    def continue_reply(self, **options: Any) -> Reply:
+        """Let the last line go on. Waits for a running reply, so that the speaker is known."""
+        with self._queue.settled():
+            return super().continue_reply(**options)
+
+    def undo(self) -> list[dict[str, Any]]:
+        """Remove the last line, and return it in a list."""
+        with self._queue.settled():
+            if not self._history:
+                raise InputError("There is nothing to undo: no one has spoken yet.")
+            return self.truncate(-1)
+
+    def _known(self, name: object) -> str:
+        for known in self._characters:
+            if known.casefold() == str(name).casefold():
+                return known
+        raise InputError(
+            f"{name!r:.80} is not one of {', '.join(self._characters)}.{suggest(str(name), self._characters)}"
+        )
+
+    def _pick(self) -> str:
+        history = self._history
+        if callable(self._order):
+            return self._order([line.as_dict() for line in history[-_RECENT:]], self.names)
+        last = next((line.name for line in reversed(history) if line.name in self._characters), None)
+        chance = random.Random(mix(self._seed, len(history)))
+        return ORDERS[self._order](Floor(self.names, last, history[-1] if history else None, chance, self._odds))
+
+    def _odds(self, names: Sequence[str]) -> list[float]:
+        runtime, view, odds = self._runtime, self._views[_LISTENER], []
+        for name in names:
+            plan = self._plan(view, Turn(len(self._history), speaker=_LISTENER), runtime.options({"overflow": "slide"}))
+            logprobs, window = runtime.score(plan.prompt, runtime.tokenizer.encode_text(f"{name}:", after="\n"))
+            view.commit(plan, window, 0)
+            odds.append(sum(logprobs))
+        return odds
+
+    def _introduction(self, speaker: str) -> str:
+        if speaker == _LISTENER:
+            return f"A conversation between {', '.join([self.user, *self._characters])}."
+        others = ", ".join(name for name in self._characters if name != speaker) or self.user
+        manner = f"You are {speaker}, talking with {others}. Write only {speaker}'s next line."
+        texts = (self._characters[speaker].description, self._scenario)
+        return "\n\n".join([*(fill(text, speaker, self.user) for text in texts if text), manner])
+
+    def _cast(
+        self, speaker: str, messages: list[tuple[int, Message]], *, continuing: bool
+    ) -> list[tuple[int, Message]]:
+        seen = [(_FIXED, Message("system", self._introduction(speaker)))]
+        for at, line in messages:
+            if line.name != speaker:
+                text = f"{line.name}: {quote_labels(line.content.strip(), self._labels)}"
+                seen.append((at, Message("user", text, pinned=line.pinned)))
+                continue
+            if seen[-1][1].role != "user":
+                seen.append((at, Message("user", NEUTRAL)))
+            seen.append((at, replace(line, content=quote_labels(line.content, self._labels), extra=None)))
+        if seen[-1][1].role != "user" and not continuing and speaker != _LISTENER:
+            seen.append((_FIXED, Message("user", NEUTRAL)))
+        return seen
+
+    def _refine(self, prompt: Prompt, turn: Turn, options: Options) -> Prompt:
+        """A reply cannot open with a label or echo the stand-in turn, and ends where one follows."""
+        labels = [form for name in self._labels for form in (f"{name}:", f"**{name}:", f"**{name}**:")]
+        stop = [gap + label for label in labels for gap in ("\n\n", "\n", " ")]
+        return replace(
+            prompt, stop=(*prompt.stop, *stop, f"\n{NEUTRAL}"), not_first=() if turn.continuing else (*labels, NEUTRAL)
+        )
+
+    def _answer(self, turn: Turn, choice: Choice) -> Message:
+        return replace(super()._answer(turn, choice), extra={"name": turn.speaker})
+
+    def _speaker_of(self, message: Message) -> str:
+        return message.name if message.name in self._characters else ""
+
+    def _options(self, turn: Turn | None, given: Mapping[str, Any]) -> Options:
+        if turn is None:
+            return super()._options(turn, given)
+        own = self._characters[turn.speaker].options
+        # With the same noise in every line, characters would echo each other.
+        seed = mix(own.get("seed", self._seed), turn.kept, self._retries) >> 33
+        return self._runtime.options({"min_tokens": 1}, self._defaults, own, {"seed": seed}, given)
+
+    def _document(self) -> dict[str, Any]:
+        cast = [
+            {"name": name, "description": character.description, "options": saved.plain_options(character.options)}
+            for name, character in self._characters.items()
+        ]
+        order = self._order if isinstance(self._order, str) else "random"
+        room = {"characters": cast, "order": order, "user": self.user, "scenario": self._scenario}
+        return {**super()._document(), "room": room}
+
+
+def saved_arguments(room: Mapping[str, Any]) -> tuple[list[Character], dict[str, Any]]:
+    """The cast and the other arguments, from what `Room` saved."""
+    try:
+        cast = [
+            Character(c["name"], c["description"], options=saved.checked_options(c["options"]))
+            for c in room["characters"]
+        ]
+        return cast, {key: room[key] for key in ("order", "user", "scenario")}
+    except (KeyError, TypeError) as error:
+        raise InputError(f"The saved room is damaged: its cast cannot be read ({error!r}).") from None

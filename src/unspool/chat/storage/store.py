@@ -1,0 +1,177 @@
+"""Chats and rooms in SQLite. Any number of processes may share one store."""
+
+import json
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from unspool._utils import files
+from unspool.chat.message import Message
+from unspool.chat.storage import saved, snapshots
+from unspool.errors import InputError, StorageError
+from unspool.text.terms import terms
+
+VERSION = 1
+_SCHEMA = (
+    """CREATE TABLE chats (
+        id INTEGER PRIMARY KEY AUTOINCREMENT, kind TEXT NOT NULL, model TEXT NOT NULL, settings TEXT NOT NULL,
+        updated REAL NOT NULL, revision INTEGER NOT NULL)""",
+    """CREATE TABLE messages (
+        id INTEGER PRIMARY KEY, chat INTEGER NOT NULL REFERENCES chats ON DELETE CASCADE, position INTEGER NOT NULL,
+        role TEXT NOT NULL, body TEXT NOT NULL, UNIQUE (chat, position))""",
+    "CREATE VIRTUAL TABLE search USING fts5(terms, detail=none, columnsize=0)",
+    "CREATE TRIGGER unindex AFTER DELETE ON messages BEGIN DELETE FROM search WHERE rowid = old.id; END",
+    f"PRAGMA user_version = {VERSION}",
+)
+_SUMMARY = """
+    SELECT id, kind, model, updated, revision, (SELECT count(*) FROM messages WHERE chat = chats.id),
+        (SELECT body FROM messages WHERE chat = chats.id AND role != 'system' ORDER BY position LIMIT 1)
+    FROM chats"""
+_PATIENCE = 20  # seconds, for another process's transaction
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: int
+    kind: str
+    model: str
+    updated: float
+    revision: int
+    """Counts the writes, so that a writer notices another."""
+    messages: int
+    title: str
+
+
+class Store:
+    def __init__(self, path: files.StrPath | None = None) -> None:
+        """By default, the store that the terminal uses. ":memory:" keeps nothing."""
+        self.path = Path(path) if path == ":memory:" else files.located(path or files.home() / "chats.sqlite3")
+        self._lock = threading.RLock()
+        with files.writing(self.path):
+            if str(self.path) != ":memory:" and not self.path.exists():
+                self.path.parent.mkdir(parents=True, exist_ok=True)
+                self.path.touch(0o600)
+        with self._explained():
+            self._db = sqlite3.connect(self.path, _PATIENCE, check_same_thread=False, isolation_level=None)
+            version = self._version()
+            self._db.execute("PRAGMA foreign_keys = ON")
+            self._db.execute("PRAGMA secure_delete = ON")
+        if version == 0:
+            with self._transaction("IMMEDIATE"):
+                for statement in _SCHEMA if self._version() == 0 else ():
+                    self._db.execute(statement)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    def summaries(self, kind: str | None = None, limit: int = -1) -> list[Summary]:
+        """Newest first."""
+        return self._summaries("WHERE ?1 IS NULL OR kind = ?1 ORDER BY updated DESC LIMIT ?2", kind, limit)
+
+    def summary(self, chat: int) -> Summary:
+        found = self._summaries("WHERE id = ?", chat) if 0 < chat < 2**63 else []
+        if not found:
+            raise InputError(f"There is no stored chat {chat}. `unspool chats` lists them.")
+        return found[0]
+
+    def read(self, chat: int) -> tuple[Summary, saved.Saved]:
+        with self._transaction():
+            summary = self.summary(chat)
+            (settings,) = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchone()
+            rows = self._db.execute("SELECT body FROM messages WHERE chat = ? ORDER BY position", (chat,))
+            document = json.loads(settings) | {"messages": [json.loads(body) for (body,) in rows]}
+        return summary, saved.parse(document, f"Stored chat {chat}")
+
+    def search(self, text: str, limit: int = 50) -> list[tuple[int, int, dict[str, Any]]]:
+        """The chat, position and message wherever all the words occur, best first. Punctuation means nothing."""
+        query = " ".join(f'"{term}"' for term in terms(text)[:200])
+        statement = """SELECT chat, position, body FROM search JOIN messages ON messages.id = search.rowid
+            WHERE search MATCH ? ORDER BY rank LIMIT ?"""
+        with self._transaction():
+            rows = self._db.execute(statement, (query, limit)) if query else ()
+            return [(chat, position, json.loads(body)) for chat, position, body in rows]
+
+    def remove(self, chat: int) -> None:
+        with self._transaction("IMMEDIATE"):
+            self.summary(chat)
+            self._db.execute("DELETE FROM chats WHERE id = ?", (chat,))
+        snapshots.remove(self.label(chat))
+
+    def label(self, chat: int) -> str:
+        """Names a chat's snapshot."""
+        return f"{snapshots.digest(str(self.path.absolute()))[:8]}.{chat}"
+
+    def write(
+        self, chat: int | None, revision: int, model: str, settings: dict[str, Any], start: int, tail: Sequence[Message]
+    ) -> int | None:
+        """Replace the messages from `start` on, in a new chat if `chat` is None.
+
+        Returns the chat's id; or None, with nothing changed, if someone else has written since `revision`.
+        """
+        values = (model, saved.to_json(settings), time.time())
+        rows = [(m.role, saved.to_json(saved.message_form(m)), " ".join(terms(m.content))) for m in tail]
+        with self._transaction("IMMEDIATE"):
+            if chat is None:
+                insert = "INSERT INTO chats (model, settings, updated, kind, revision) VALUES (?, ?, ?, ?, 1)"
+                chat = self._db.execute(insert, (*values, saved.kind_of(settings))).lastrowid
+            else:
+                update = """UPDATE chats SET model = ?, settings = ?, updated = ?, revision = revision + 1
+                    WHERE id = ? AND revision = ?"""
+                if not self._db.execute(update, (*values, chat, revision)).rowcount:
+                    return None
+                self._db.execute("DELETE FROM messages WHERE chat = ? AND position >= ?", (chat, start))
+            for position, (role, body, words) in enumerate(rows, start):
+                insert = "INSERT INTO messages (chat, position, role, body) VALUES (?, ?, ?, ?)"
+                row = self._db.execute(insert, (chat, position, role, body)).lastrowid
+                self._db.execute("INSERT INTO search (rowid, terms) VALUES (?, ?)", (row, words))
+        return chat
+
+    def _summaries(self, clause: str, *values: object) -> list[Summary]:
+        with self._lock, self._explained():
+            return [
+                Summary(*row[:-1], title=" ".join(json.loads(row[-1])["content"][:200].split()) if row[-1] else "")  # type: ignore[misc]
+                for row in self._db.execute(f"{_SUMMARY} {clause}", values)
+            ]
+
+    def _version(self) -> int:
+        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        if version > VERSION:
+            self._db.close()
+            raise StorageError(
+                f"{self.path} was written by a newer Unspool (schema {version}; this one reads up to {VERSION}), and "
+                "is left untouched. Upgrade Unspool, or chat with --no-save."
+            )
+        return int(version)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:  # or a damaged row
+            raise StorageError(
+                f"The chat store {self.path} cannot be used: {error}. Check the disk's free space and the file's "
+                "permissions; if it is damaged, move it away. --no-save chats without it."
+            ) from error
+
+    @contextmanager
+    def _transaction(self, mode: str = "") -> Iterator[None]:
+        with self._lock, self._explained():
+            self._db.execute(f"BEGIN {mode}")
+            try:
+                yield
+                self._db.execute("COMMIT")
+            finally:
+                if self._db.in_transaction:
+                    self._db.execute("ROLLBACK")

@@ -1,0 +1,25 @@
+"""`unspool chat`."""
+
+import argparse
+
+from unspool.chat.message import parse_images
+from unspool.cli import flags
+from unspool.cli.repl import loop
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [options]"
+    parser.add_argument("-s", "--system", metavar="TEXT", help="The system prompt.")
+    parser.add_argument("--image", action="append", metavar="FILE", help="A picture to go with the first message.")
+    loop.configure(parser)
+    flags.add_model(parser)
+    flags.add_request(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    images = parse_images(arguments.image or (), from_files=True)
+    with loop.opened(arguments, "chat", lambda model, options: model.chat(arguments.system, **options)) as talk:
+        talk.images = list(images)
+        if arguments.system is not None:
+            talk.set_system(arguments.system)
+        return talk.run()

@@ -1,0 +1,125 @@
+"""`unspool generate`."""
+
+import argparse
+import dataclasses
+import json
+import math
+import sys
+from collections import deque
+from typing import Any
+
+from unspool.api.model import Model
+from unspool.cli import flags, terminal
+from unspool.cli.prompts import OWN_KEYS, read_requests
+from unspool.errors import OptionError, UnspoolError
+from unspool.frontend.reply import Reply
+
+_IN_FLIGHT = 64  # prompts from --input
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [PROMPT] [options]"
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="The text to continue. Default: standard input.")
+    parser.add_argument(
+        "--input",
+        metavar="FILE",
+        help='Many prompts: lines of text, a table, or JSON such as {"prompt": "...", "max_tokens": 20}. '
+        "Writes one line of JSON for each, in order.",
+    )
+    parser.add_argument("--chat", action="store_true", help="Send the prompt as a message, through the chat template.")
+    parser.add_argument("--system", metavar="TEXT", help="A system prompt. Implies --chat.")
+    parser.add_argument("--image", action="append", metavar="FILE", help="A picture to go with it. Implies --chat.")
+    parser.add_argument("--json", action="store_true", help="Write the text, tokens, seed and usage as JSON.")
+    parser.add_argument("--explain", action="store_true", help="Show what each stage left, for each token.")
+    flags.add_model(parser)
+    flags.add_request(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = flags.request(arguments)
+    if arguments.explain:
+        options.setdefault("logprobs", 0)
+    if arguments.input:
+        if arguments.prompt is not None:
+            raise OptionError("Give a prompt or --input, not both.")
+        requests = read_requests(arguments.input)
+        with flags.load(arguments, **options) as model:
+            return _run_many(model, arguments, requests)
+    prompt = flags.standard_input() if arguments.prompt in (None, "-") else arguments.prompt
+    with flags.load(arguments, **options) as model:
+        reply = _start(model, arguments, {"prompt": prompt})
+        if arguments.json:
+            print(json.dumps(_record(reply), ensure_ascii=sys.stdout.isatty()))
+        else:
+            _stream(reply)
+        if reply.usage.dropped_tokens:
+            terminal.note(f"[{reply.usage.dropped_tokens} tokens are outside the context of {model.context}]")
+        if arguments.explain and not arguments.json:
+            _explain(reply)
+    return 0
+
+
+def _start(model: Model, arguments: argparse.Namespace, request: dict[str, Any]) -> Reply:
+    options = {name: value for name, value in request.items() if name not in OWN_KEYS}
+    if "messages" in request:
+        return model.chat(arguments.system, messages=request["messages"]).respond(**options)
+    if arguments.chat or arguments.system or arguments.image:
+        return model.chat(arguments.system).send(request["prompt"], images=arguments.image or (), **options)
+    return model.generate(request["prompt"], **options)
+
+
+def _stream(reply: Reply) -> None:
+    shown = terminal.inert if sys.stdout.isatty() else str
+    for piece in reply:
+        print(shown(piece), end="", flush=True)
+    print(flush=True)
+    for choice in reply.choices[1:]:
+        print(f"---\n{shown(choice.text)}")
+
+
+def _explain(reply: Reply) -> None:
+    reports = reply.logprobs or []
+    rules = list(dict.fromkeys(name for report in reports for name, _ in report.stages))
+    rows: list[list[object]] = [["token", "model's odds", *rules, "final odds"]]
+    for report in reports:
+        left = dict(report.stages)
+        odds = f"{math.exp(report.logprob):.1%}"
+        rows.append([repr(report.text), odds, *(left.get(rule, "") for rule in rules), f"{report.probability:.1%}"])
+    print()
+    terminal.table(rows)
+
+
+def _record(reply: Reply) -> dict[str, Any]:
+    choices = [
+        {key: value for key, value in dataclasses.asdict(choice).items() if value is not None}
+        for choice in reply.choices
+    ]
+    record = {**choices[0], "seed": reply.seed, "usage": dataclasses.asdict(reply.usage)}
+    return record | {"choices": choices} if len(choices) > 1 else record
+
+
+def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[str, dict[str, Any]]]) -> int:
+    """A prompt that fails gets an "error" in its place, and the others go on."""
+    from tqdm import tqdm
+
+    running: deque[Reply | UnspoolError] = deque()
+    failures = started = 0
+    for where, request in tqdm(requests, unit="prompt", disable=None):
+        while started < len(requests) and len(running) < _IN_FLIGHT:
+            try:
+                running.append(_start(model, arguments, requests[started][1]))
+            except UnspoolError as refusal:
+                running.append(refusal)
+            started += 1
+        record: dict[str, Any] = {key: request[key] for key in ("id", "prompt") if key in request}
+        try:
+            if isinstance(reply := running.popleft(), UnspoolError):
+                raise reply
+            record |= _record(reply)
+        except UnspoolError as error:
+            record["error"] = str(error)
+            terminal.error(f"{where}: {error}")
+            failures += 1
+        tqdm.write(json.dumps(record, ensure_ascii=sys.stdout.isatty()))
+        sys.stdout.flush()
+    return min(failures, 1)

@@ -1,0 +1,21 @@
+"""`unspool preset`."""
+
+import argparse
+
+from unspool.cli import flags
+from unspool.sampling import Sampler
+from unspool.sampling.presets import importing, toml
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file",
+        help="A preset, a generation_config.json, a SillyTavern preset, a Modelfile, or llama.cpp flags in a file.",
+    )
+    parser.add_argument("--to", choices=["unspool", *importing.TOOLS], default="unspool", help="The form to print.")
+    flags.add_plugin(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sampler = Sampler.load(arguments.file)
+    print(toml.dumps(sampler) if arguments.to == "unspool" else sampler.export(arguments.to), end="")

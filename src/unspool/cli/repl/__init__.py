@@ -1,0 +1,1 @@
+"""The interactive terminal for chats and rooms."""

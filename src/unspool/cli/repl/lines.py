@@ -1,0 +1,50 @@
+"""The user's lines: typed, with editing and completion, or piped."""
+
+import codecs
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from unspool._utils import files
+
+
+def piped() -> Iterator[str]:
+    """Each line as it arrives, so that another program can hold a conversation."""
+    if sys.stdin is None:
+        return
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if number == 1 and (line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]):
+            rest = files.read_all(sys.stdin.buffer, "Standard input")
+            yield from files.decode(line + rest, "Standard input").removesuffix("\n").split("\n")
+            return
+        yield line.decode("utf-8-sig", "replace").rstrip("\r\n")
+
+
+def typed(
+    status: Callable[[], str], completions: Callable[[str], list[str]], changed: Callable[[str], None]
+) -> Iterator[str]:
+    """`changed` hears the line so far, whenever it changes."""
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.completion import Completer, Completion
+    from prompt_toolkit.key_binding import KeyBindings
+
+    class Words(Completer):
+        def get_completions(self, document: Any, complete_event: Any) -> Iterator[Completion]:
+            line = document.text_before_cursor
+            word = line.rpartition(" ")[2]
+            yield from (Completion(one, -len(word)) for one in completions(line) if one.startswith(word))
+
+    keys = KeyBindings()
+    keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+    prompt: PromptSession[str] = PromptSession(
+        "> ", completer=Words(), bottom_toolbar=status, key_bindings=keys, reserve_space_for_menu=4
+    )
+    prompt.default_buffer.on_text_changed += lambda buffer: changed(buffer.text)
+    while True:
+        try:
+            changed("")
+            yield prompt.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return

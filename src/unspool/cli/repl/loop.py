@@ -1,0 +1,181 @@
+"""The terminal's loop for a chat or a room: open or resume it, read a line, stream the reply."""
+
+import argparse
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from unspool._utils import files
+from unspool._utils.images import Image
+from unspool.api.model import Model
+from unspool.chat.chat import Chat
+from unspool.chat.room.room import Room
+from unspool.chat.storage.store import Store, Summary
+from unspool.cli import flags, terminal
+from unspool.cli.repl import lines, slash
+from unspool.errors import InputError, UnspoolError
+from unspool.frontend.reply import Reply
+
+_LONGEST_PREPARED = 4000  # characters
+_SHOWN_ON_RESUME = 4  # messages
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "-c", "--continue", dest="latest", action="store_true", help="Go on with the newest stored one."
+    )
+    source.add_argument("--resume", type=int, metavar="ID", help="Go on with a stored one; `unspool chats` lists them.")
+    source.add_argument("--load", metavar="FILE", help="Go on from a saved or exported file.")
+    parser.add_argument("--no-save", action="store_true", help="Store nothing.")
+    parser.add_argument(
+        "--recall", action=argparse.BooleanOptionalAction, help="Bring back turns that left the window. Default: on."
+    )
+    parser.add_argument("--template-options", metavar="JSON", help='For the template, like {"enable_thinking": false}.')
+
+
+def _stored(arguments: argparse.Namespace, store: Store, kind: str) -> Summary | None:
+    if arguments.resume is not None:
+        return store.summary(arguments.resume)
+    if not arguments.latest:
+        return None
+    newest = store.summaries(kind, 1)
+    if not newest:
+        raise InputError(f"There is no stored {kind} to continue. Start one without --continue.")
+    return newest[0]
+
+
+@contextmanager
+def opened(
+    arguments: argparse.Namespace, kind: str, start: Callable[[Model, dict[str, Any]], Chat | Room], **options: Any
+) -> Iterator["Dialogue"]:
+    options |= flags.request(arguments)
+    if arguments.template_options:
+        options["template_options"] = files.parse_json(arguments.template_options, "--template-options")
+    resuming = arguments.latest or arguments.resume is not None
+    if arguments.recall is not None or not resuming:
+        options["recall"] = arguments.recall is not False
+    with ExitStack() as stack:
+        store = stack.enter_context(Store()) if resuming or not arguments.no_save else None
+        summary = _stored(arguments, store, kind) if store else None
+        model = stack.enter_context(flags.load(arguments, summary.model if summary else None))
+        if store and summary:
+            talk = model.resume(store, summary.id, keep_storing=not arguments.no_save, **options)
+        elif arguments.load:
+            talk = (model.load_room if kind == "room" else model.load_chat)(arguments.load, store=store, **options)
+        else:
+            talk = start(model, {**options, "store": store})
+        dialogue = Dialogue(model, talk)
+        stack.callback(lambda: dialogue.talk.checkpoint())
+        yield dialogue
+
+
+class Dialogue:
+    def __init__(self, model: Model, talk: Chat | Room) -> None:
+        self.model = model
+        self.talk = talk
+        self.images: list[Image] = []
+        """To go with the next message."""
+        self.interactive = sys.stdin is not None and sys.stdin.isatty()
+        self._dropped = 0
+        self._prepared = ""
+
+    def run(self, turns: int | None = None) -> int:
+        """Until the input ends; or, in a room, for a number of turns."""
+        if self.interactive or turns is not None:
+            self._greet()
+        if turns is not None:
+            for _ in range(turns):
+                if not self._say(""):
+                    raise KeyboardInterrupt
+            return 0
+        failed = False
+        for line in lines.typed(self._meter, self._completions, self._typing) if self.interactive else lines.piped():
+            try:
+                if not self._handle(line):
+                    break
+            except UnspoolError as error:
+                terminal.error(error)
+                failed = True
+        if self.interactive and self.talk.id:
+            terminal.note(
+                f"To go on: unspool {'room' if isinstance(self.talk, Room) else 'chat'} --resume {self.talk.id}"
+            )
+        return int(failed and not self.interactive)
+
+    def set_system(self, text: str) -> None:
+        first = self.talk.messages[:1]
+        if not first or first[0]["role"] != "system":
+            raise InputError("This conversation began without a system prompt. Start a new chat to give it one.")
+        if first[0]["content"] != text:
+            self.talk.edit(0, text)
+
+    def stream(self, reply: Reply) -> bool:
+        """Show a reply. Returns False if Ctrl-C stopped it."""
+        indent = "    " * isinstance(self.talk, Room)  # so that no text can pass for a speaker's label
+        wrapper = terminal.wrapper(indent)
+        try:
+            for piece in itertools.chain([f"{reply.speaker}: " if reply.speaker else ""], reply):
+                print(wrapper(terminal.inert(piece)), end="", flush=True)
+        except KeyboardInterrupt:
+            if not self.interactive:
+                raise
+        finally:
+            reply.cancel()
+            print(flush=True)
+        notes = ["stopped"] * (reply.finish_reason == "cancelled")
+        if reply.finish_reason == "length" and self.interactive and isinstance(self.talk, Chat):
+            notes.append("cut short; /continue goes on")
+        if reply.recalled:
+            notes.append("recalled message " + ", ".join(map(str, reply.recalled)))
+        if (dropped := reply.usage.dropped_tokens) > self._dropped:
+            notes.append(f"{dropped} tokens are outside the window; the history keeps them")
+        self._dropped = dropped
+        if notes:
+            terminal.note(f"[{'; '.join(notes)}]")
+        return reply.finish_reason != "cancelled"
+
+    def _handle(self, line: str) -> bool:
+        if (command := slash.parse(line)) is not None:
+            return slash.run(self, *command)
+        if line.strip() or isinstance(self.talk, Room):
+            self._say(line[1:] if line.startswith("//") else line)
+        return True
+
+    def _say(self, text: str) -> bool:
+        talk = self.talk
+        if isinstance(talk, Chat):
+            images, self.images = self.images, []
+            return self.stream(talk.send(text, images=images))
+        if text.strip():
+            talk.say(talk.user, text)
+        return self.stream(talk.next())
+
+    def _greet(self) -> None:
+        self.talk.fit()
+        if self.interactive:
+            hint = " Enter alone lets them talk on." if isinstance(self.talk, Room) else ""
+            terminal.note(f"{self.model.name}. Kernels: {self.model.info.kernels}.")
+            terminal.note(f"/help lists commands, Ctrl-C stops a reply, Ctrl-D leaves.{hint}")
+        for message in self.talk.messages[-_SHOWN_ON_RESUME:]:
+            if message["role"] != "system":
+                terminal.note(f"{message.get('name', message['role'])}: {terminal.shorten(message['content'], 300)}")
+
+    def _meter(self) -> str:
+        used, context = self.talk.used, self.model.context
+        filled = round(20 * used / context)
+        outside = f", {self._dropped} outside" if self._dropped else ""
+        return f" context [{'#' * filled}{'.' * (20 - filled)}] {used} of {context} tokens{outside}"
+
+    def _typing(self, line: str) -> None:
+        """Only whole words, since the tokens of the last one still change."""
+        words = "" if line.startswith("/") or self.images else re.sub(r"\s*[A-Za-z]*$", "", line[:_LONGEST_PREPARED])
+        if words != self._prepared or not line:
+            self._prepared = words
+            self.talk.prepare(words)
+
+    def _completions(self, line: str) -> list[str]:
+        return slash.completions(self, line)

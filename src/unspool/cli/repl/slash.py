@@ -1,0 +1,206 @@
+"""Slash commands. A function's name is the command, and its docstring is `arguments|help`."""
+
+import re
+import shlex
+from collections.abc import Callable
+from typing import Protocol
+
+from unspool._utils.images import Image
+from unspool.api.model import Model
+from unspool.chat.chat import Chat
+from unspool.chat.room.room import Room
+from unspool.cli import flags, terminal
+from unspool.config.aliases import ALIASES
+from unspool.errors import InputError, OptionError, suggest
+from unspool.frontend.options import request_options
+from unspool.frontend.reply import Reply
+
+
+class Dialogue(Protocol):
+    model: Model
+    talk: Chat | Room
+    images: list[Image]
+
+    def stream(self, reply: Reply) -> bool: ...
+
+
+Command = Callable[[Dialogue, str], None]
+COMMANDS: dict[str, Command] = {}
+_SYNONYMS = {"retry": "regenerate", "exit": "quit", "bye": "quit"}
+_LISTED = 10  # messages in a row, before the middle ones are skipped
+
+
+def _command(function: Command) -> Command:
+    COMMANDS[function.__name__.lstrip("_")] = function
+    return function
+
+
+def parse(line: str) -> tuple[str, str] | None:
+    """A command's name and the rest. A line such as "/etc/hosts is what?" is a message."""
+    found = re.fullmatch(r"/([a-z]+)(?:\s+(.*))?", line.strip(), re.DOTALL)
+    return (found[1], found[2] or "") if found else None
+
+
+def run(dialogue: Dialogue, name: str, rest: str) -> bool:
+    """Returns whether to go on."""
+    name = _SYNONYMS.get(name, name)
+    if name not in COMMANDS:
+        raise InputError(f"There is no command /{name}.{suggest(name, COMMANDS)} To send it as text, start with //.")
+    COMMANDS[name](dialogue, rest)
+    return name != "quit"
+
+
+def completions(dialogue: Dialogue, line: str) -> list[str]:
+    words = line.split(" ")
+    if len(words) == 1 and line.startswith("/"):
+        return [f"/{name}" for name in COMMANDS]
+    if len(words) == 2 and words[0] == "/set":
+        return [name for name, declared in request_options().items() if declared.kind is not object]
+    return dialogue.talk.names if len(words) == 2 and words[0] == "/next" and isinstance(dialogue.talk, Room) else []
+
+
+def _number(text: str) -> int:
+    if not re.fullmatch(r"-?\d{1,12}", text):
+        raise InputError(f"Give a message's number, as /context shows it, not {text!r}.")
+    return int(text)
+
+
+def _room(dialogue: Dialogue) -> Room:
+    if not isinstance(dialogue.talk, Room):
+        raise InputError("That command is for rooms. Start one with `unspool room`.")
+    return dialogue.talk
+
+
+@_command
+def _regenerate(dialogue: Dialogue, rest: str) -> None:
+    """|replace the last reply"""
+    dialogue.stream(dialogue.talk.regenerate())
+
+
+@_command
+def _continue(dialogue: Dialogue, rest: str) -> None:
+    """|let the last reply go on"""
+    dialogue.stream(dialogue.talk.continue_reply())
+
+
+@_command
+def _undo(dialogue: Dialogue, rest: str) -> None:
+    """|remove the last turn"""
+    terminal.note(f"Removed: {terminal.shorten(dialogue.talk.undo()[0]['content'])}")
+
+
+@_command
+def _edit(dialogue: Dialogue, rest: str) -> None:
+    """N TEXT|change message N"""
+    number, _, text = rest.partition(" ")
+    if not text:
+        raise InputError("Give a message's number and its new text, like: /edit 1 Hello")
+    dialogue.talk.edit(_number(number), text)
+    terminal.note(f"Changed message {number}.")
+
+
+@_command
+def _pin(dialogue: Dialogue, rest: str) -> None:
+    """[N]|keep a turn in the window for good; by default the last"""
+    dialogue.talk.pin(_number(rest or "-1"))
+    terminal.note("Pinned.")
+
+
+@_command
+def _unpin(dialogue: Dialogue, rest: str) -> None:
+    """[N]|let it go again"""
+    dialogue.talk.pin(_number(rest or "-1"), False)
+    terminal.note("Unpinned.")
+
+
+@_command
+def _fork(dialogue: Dialogue, rest: str) -> None:
+    """|go on in a copy, and leave the stored original as it is"""
+    original = dialogue.talk
+    original.checkpoint()
+    dialogue.talk = original.fork()
+    terminal.note("This is a copy now." + (f" The original is stored as {original.id}." if original.id else ""))
+
+
+@_command
+def _set(dialogue: Dialogue, rest: str) -> None:
+    """[NAME [VALUE]]|set an option, take one back, or list those set"""
+    try:
+        name, *values = shlex.split(re.sub(r"^([\w-]+)\s*=", r"\1 ", rest.replace("\\", "\\\\"))) or [""]
+    except ValueError as error:
+        raise InputError(f"That cannot be read: {error}.") from None
+    if name:
+        name, known = name.lstrip("-").replace("-", "_"), request_options()
+        name = ALIASES.get(name, name)
+        if name not in known:
+            raise OptionError(f"There is no option {name!r} to set here.{suggest(name, known)}")
+        dialogue.talk.set(**{name: flags.from_text(name, known[name], values) if values else None})
+    terminal.note(", ".join(f"{key} = {value!r}" for key, value in dialogue.talk.options.items()) or "All defaults.")
+
+
+@_command
+def _context(dialogue: Dialogue, rest: str) -> None:
+    """|show what the model sees now, and what it does not"""
+    talk = dialogue.talk
+    visible, recalled = set(talk.visible), set(talk.recalled)
+    messages = talk.messages
+    outside = [at for at in range(len(messages)) if at not in visible and at not in recalled]
+    skipped = set(outside[_LISTED // 2 : -_LISTED // 2])
+    rows: list[tuple[object, ...]] = []
+    for at, message in enumerate(messages):
+        state = "seen" if at in visible else "recalled" if at in recalled else "outside"
+        state = "pinned" if message.get("pinned") else state
+        if at not in skipped:
+            rows.append((at, state, message.get("name", message["role"]), terminal.shorten(message["content"], 55)))
+        elif at == outside[_LISTED // 2]:
+            rows.append(("...", "outside", "", f"({len(skipped)} more)"))
+    terminal.table(rows)
+    terminal.note(
+        f"{talk.used} of {dialogue.model.context} tokens; {len(visible)} of {len(messages)} messages are seen."
+    )
+
+
+@_command
+def _image(dialogue: Dialogue, rest: str) -> None:
+    """FILE|add a picture to the next message"""
+    if isinstance(dialogue.talk, Room):
+        raise InputError("Rooms take only text. Use `unspool chat` for pictures.")
+    dialogue.images.append(Image.of(rest.strip("'\"")))
+    terminal.note("It goes with your next message.")
+
+
+@_command
+def _next(dialogue: Dialogue, rest: str) -> None:
+    """[NAME]|in a room, let a character speak"""
+    dialogue.stream(_room(dialogue).next(rest or None))
+
+
+@_command
+def _say(dialogue: Dialogue, rest: str) -> None:
+    """NAME: TEXT|in a room, add a line by anyone"""
+    name, colon, text = rest.partition(":")
+    if not colon:
+        raise InputError("Give a name, a colon and the line, like: /say Kim: Hello")
+    _room(dialogue).say(name, text.strip())
+
+
+@_command
+def _save(dialogue: Dialogue, rest: str) -> None:
+    """FILE|write the conversation as JSON"""
+    if not rest:
+        raise InputError("Give a file, like: /save chat.json")
+    dialogue.talk.save(rest.strip("'\""), snapshot=False)
+    terminal.note(f"Saved to {rest}.")
+
+
+@_command
+def _help(dialogue: Dialogue, rest: str) -> None:
+    """|show this list"""
+    helps = {name: (command.__doc__ or "|").split("|") for name, command in COMMANDS.items()}
+    terminal.table((f"/{name} {takes}", does) for name, (takes, does) in helps.items())
+    terminal.note("Alt-Enter starts a new line. Start with // to send a line that begins with a slash.")
+
+
+@_command
+def _quit(dialogue: Dialogue, rest: str) -> None:
+    """|leave"""

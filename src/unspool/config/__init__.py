@@ -1,0 +1,1 @@
+"""How options are declared, their other names, and the settings for loading a model."""

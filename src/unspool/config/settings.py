@@ -1,0 +1,130 @@
+"""The options that size a model, and their defaults. Pure arithmetic, the same for every backend."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from unspool._utils.files import located
+from unspool.config.params import Checked, param, params_of
+from unspool.errors import OptionError, UnspoolWarning
+
+_LARGEST_DEFAULT_CONTEXT = 32768
+_SMALLEST_DEFAULT_CONTEXT = 512
+# Each shift passes over the whole pool, and idle sequences can be parked, so a huge pool only costs.
+_LARGEST_DEFAULT_POOL = 16384
+
+
+@dataclass(frozen=True)
+class Settings(Checked):
+    backend: str = param("llama.cpp", "What does the arithmetic.", choices=("llama.cpp", "transformers"))
+    context: int | None = param(
+        None,
+        "Tokens that one sequence may hold. Default: the model's own, up to 32,768 and within memory.",
+        kind=int, low=8, high=2**24,
+    )  # fmt: skip
+    batch_size: int = param(512, "Tokens evaluated in one step. Longer prompts are split.", low=1, high=65536)
+    threads: int | None = param(
+        None, "CPU threads. Default: the cores that this process may use.", kind=int, low=1, high=512
+    )
+    gpu_layers: int | None = param(
+        None, "Layers on the GPU; -1 for all. Default: all that fit.", kind=int, low=-1, high=2**31 - 1
+    )
+    main_gpu: int | None = param(None, "Use only this GPU. Default: spread over all.", kind=int, low=0, high=255)
+    cache_tokens: int | None = param(
+        None,
+        "Cells in the pool that all sequences share. Default: up to four contexts, within memory.",
+        kind=int, low=8, high=2**24,
+    )  # fmt: skip
+    max_sequences: int | None = param(
+        None, "Sequences in the pool at once; more wait. Default: 32.", kind=int, low=1, high=255
+    )
+    micro_batch: int | None = param(
+        None, "Tokens that llama.cpp computes at once within a batch. Default: 512.", kind=int, low=1, high=65536
+    )
+    kernels: str | None = param(
+        None,
+        "With auto, a CPU runs Unspool's own kernels if it can; llama.cpp chooses the stock ones. "
+        "Default: UNSPOOL_KERNELS, or auto.",
+        kind=str, choices=("auto", "llama.cpp"),
+    )  # fmt: skip
+    flash_attention: bool | None = param(
+        None, "Fused attention. Default: on. Without it, idle sequences slow the running ones.", kind=bool
+    )
+    workload: str = param("mixed", "Has no effect: one setting suits both.", choices=("mixed", "chat"))
+    cache_type: str = param(
+        "f16", "The cache's number format: q8_0 halves its memory, q4_0 quarters it.", choices=("f16", "q8_0", "q4_0")
+    )
+    draft_model: str | None = param(
+        None, "A smaller model with the same vocabulary, to guess the next tokens.", kind=str, parse=os.fspath
+    )
+    template: str | None = param(
+        None, "A Jinja chat template, or a file with one, in place of the model's own.", kind=str, parse=os.fspath
+    )
+    lora: Path | None = param(None, "A LoRA adapter, as a GGUF file.", kind=str, parse=located)
+    lora_scale: float = param(1.0, "How strongly the adapter counts.", low=-100, high=100)
+    mmproj: Path | Literal[False] | None = param(
+        None, "The projector that lets the model see images; false for none. Default: the one that came with it.",
+        kind=str, parse=lambda value: False if value in (False, "false") else located(value),
+    )  # fmt: skip
+    image_tokens: int | None = param(
+        None, "About the most tokens that one image may take. Default: half the context, up to 1,024.",
+        kind=int, low=1, high=2**19,
+    )  # fmt: skip
+    trust_remote_code: bool = param(False, "Let transformers run the Python code in the model's repository.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cache_type != "f16" and (self.flash_attention is False or self.backend != "llama.cpp"):
+            raise OptionError("A quantised cache_type needs the llama.cpp backend, with flash attention.")
+        if self.backend != "llama.cpp" and (self.lora or self.mmproj):
+            raise OptionError("lora and mmproj take GGUF files, which need the llama.cpp backend. Leave backend out.")
+
+    @property
+    def wanted_kernels(self) -> str:
+        from_environment = os.environ.get("UNSPOOL_KERNELS", "").strip().lower() or "auto"
+        return self.kernels or str(params_of(self)["kernels"].check("UNSPOOL_KERNELS", from_environment))
+
+
+class Pool(NamedTuple):
+    context: int
+    cells: int
+
+
+def size_pool(settings: Settings, *, trained: int | None, fixed_positions: bool, cell_bytes: int, memory: int) -> Pool:
+    """Choose the context and the pool. A default pool takes at most a quarter of the free `memory`."""
+    cell_bytes = max(cell_bytes, 1)
+    affordable = memory // 4 // cell_bytes
+    context = settings.context
+    if context is None:
+        context = min(trained or _LARGEST_DEFAULT_CONTEXT, _LARGEST_DEFAULT_CONTEXT)
+        while context > affordable and context >= 2 * _SMALLEST_DEFAULT_CONTEXT:
+            context //= 2
+        context = min(context, settings.cache_tokens or context)
+    elif trained and context > trained and fixed_positions:
+        raise OptionError(
+            f"context is {context}, but this model has learned only {trained} positions. Pass a context of "
+            f"{trained} or less: longer text still works, because the window slides."
+        )
+    cells = settings.cache_tokens or max(context, min(4 * context, _LARGEST_DEFAULT_POOL, affordable))
+    if cells < context:
+        raise OptionError(f"cache_tokens is {cells}, less than one context of {context}. Raise it or lower context.")
+    if cells * cell_bytes > memory:
+        raise OptionError(
+            f"A cache of {cells} tokens needs {cells * cell_bytes / 2**30:.1f} GiB, but {memory / 2**30:.1f} GiB "
+            "are free. Lower context or cache_tokens: longer text still works, because the window slides."
+        )
+    if trained and context > trained:
+        warnings.warn(
+            f"context is {context}, but this model was trained on {trained} tokens: quality drops beyond that.",
+            UnspoolWarning,
+            stacklevel=2,
+        )
+    return Pool(context, cells)
+
+
+def layers_that_fit(*, layers: int, weight_bytes: int, cache_bytes: int, gpu_memory: int) -> int:
+    """How many layers, with their share of the cache, fit on a GPU. The output layer counts as one more."""
+    usable = gpu_memory - max(2**29, gpu_memory // 10)  # the rest is for the compute graph
+    return max(0, min(layers + 1, usable * (layers + 1) // (weight_bytes + cache_bytes)))

@@ -1,1 +1,0 @@
-"""Chats and rooms: histories that outlive the window."""

@@ -1,0 +1,82 @@
+"""Beam search. Beams are ordinary sequences, which share their cells through the prefix cache."""
+
+import os
+
+from unspool.backends.base import Logits
+from unspool.engine.jobs.branch import Branch
+from unspool.engine.jobs.generation import Generation, Listener
+from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.sequence import Sequence
+from unspool.errors import SamplingError
+from unspool.sampling.chain import NothingLeft, Pick
+
+
+class Beams(Generation):
+    def __init__(self, root: Branch, width: int, count: int, length_penalty: float, listener: Listener) -> None:
+        super().__init__(root, listener)
+        self._width, self._count, self._length_penalty = width, count, length_penalty
+        self._live = {} if root.finish_reason else {root.sequence: root}
+        self._finished = [root] if root.finish_reason else []
+        self._offers: list[tuple[float, Branch, Pick]] = []
+        self._dead_end: SamplingError = SamplingError("Every beam ran into a banned phrase. Use more beams.")
+        self._parents: list[Owner] = []
+        self._streamed = 0
+        self.sequences = list(self._live)
+
+    def advance(self, sequence: Sequence, logits: Logits) -> None:
+        beam = self._live[sequence]
+        # Copied, since beams may be evaluated in different steps. The extra picks stand in for those that end.
+        try:
+            picks = beam.chain.best(logits[-1].copy(), 2 * self._width)
+        except NothingLeft as error:
+            picks, self._dead_end = [], error
+        self._offers += [(beam.logprob + logprob, beam, pick) for logprob, pick in picks]
+        if not any(sequence.outputs for sequence in self.sequences):
+            self._select()
+
+    def _select(self) -> None:
+        live: list[Branch] = []
+        length = len(next(iter(self._live.values())).tokens) + 1
+        ranked = 0
+        for logprob, parent, pick in sorted(self._offers, key=lambda offer: -offer[0]):
+            if len(live) == self._width:
+                break
+            child = parent.fork()
+            if not child.take(pick):
+                continue
+            ranked += 1
+            child.logprob, child.score = logprob, logprob / length**self._length_penalty
+            if not child.finish_reason:
+                live.append(child)
+            elif ranked <= self._width:
+                self._finished.append(child)
+        self._finished = _best_first(self._finished)[: self._width]
+        # As in transformers: stop when the best open beam, ended now, would not make the list.
+        if live and len(self._finished) == self._width and _best_first([self._finished[-1], live[0]])[0].finish_reason:
+            live = []
+        if not live and not self._finished:
+            raise self._dead_end
+        # Children take their cells from their parents' slots, so only the generation before those is spent.
+        self._spent, self._parents = self._parents, [sequence.owner for sequence in self._live]
+        self._live, self._offers = {beam.sequence: beam for beam in live}, []
+        self.sequences = list(self._live)
+        self._stream([*live, *self._finished])
+
+    def _stream(self, beams: list[Branch]) -> None:
+        """Stream the text that all beams agree on."""
+        agreed = os.path.commonprefix(["".join(beam.text.pieces) for beam in beams])  # noqa: RUF071 (text)
+        if len(agreed) > self._streamed:
+            self._listener.piece(agreed[self._streamed :], [])
+            self._streamed = len(agreed)
+
+    def _conclude(self) -> list[Branch]:
+        for beam in self._live.values():
+            beam.end("cancelled")
+        ranking = _best_first([*self._finished, *self._live.values()])[: self._count]
+        self._stream(ranking[:1])
+        self._listener.piece("", ranking[0].reports)
+        return ranking
+
+
+def _best_first(beams: list[Branch]) -> list[Branch]:
+    return sorted(beams, key=lambda beam: -(beam.score or 0.0))

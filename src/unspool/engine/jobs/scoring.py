@@ -1,0 +1,41 @@
+"""The job that reads given tokens and reports how likely the model found each."""
+
+from concurrent.futures import Future
+
+from unspool.backends.base import Logits
+from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.sequence import Job, Sequence
+from unspool.engine.window import Window
+from unspool.errors import ModelClosed
+from unspool.sampling.candidates import Candidates
+
+_STRIDE = 64  # tokens at a time, since each has a row of logits as wide as the vocabulary
+
+
+class Scoring(Job):
+    def __init__(self, prompt: list[int], window: Window, owner: Owner, tokens: list[int], context: int) -> None:
+        self.result: Future[list[float]] = Future()
+        self.sequence = sequence = Sequence(prompt.copy(), window, owner)
+        sequence.job = self
+        self.sequences = [sequence] if tokens else []
+        self._tokens = tokens
+        self._context = context
+        self._logprobs: list[float] = []
+
+    def advance(self, sequence: Sequence, logits: Logits) -> None:
+        for row in logits:
+            self._logprobs.append(float(row[self._tokens[len(self._logprobs)]]) - Candidates(row).log_total)
+        done = len(self._logprobs)
+        if done == len(self._tokens):
+            self.sequences = []
+        elif not sequence.outputs:
+            # Stop short of the edge, so that the window moves exactly where it would in a reply.
+            count = max(1, min(_STRIDE, self._context - 1 - len(sequence.tokens), len(self._tokens) - done))
+            sequence.tokens += self._tokens[done - 1 : done - 1 + count]
+            sequence.outputs = count
+
+    def finish(self, error: BaseException | None) -> None:
+        if error is None and len(self._logprobs) == len(self._tokens):
+            self.result.set_result(self._logprobs)
+        else:
+            self.result.set_exception(error or ModelClosed("The model was closed before the text was scored."))

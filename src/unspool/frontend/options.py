@@ -1,0 +1,173 @@
+"""The options of a request: their names, their checks, and who overrides whom."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+from unspool.config.aliases import ALIASES, INSTEAD
+from unspool.config.params import Checked, Param, param, params_of, strings
+from unspool.config.settings import Settings
+from unspool.errors import OptionError, suggest
+from unspool.sampling import Sampler, Temperature
+from unspool.sampling.constraints.matcher import parse_schema
+from unspool.sampling.sampler import ORDERS
+from unspool.sampling.stage import stage_options
+from unspool.sampling.transforms import Transform, parse_transforms
+
+DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+
+
+def _sampler(value: Any) -> Sampler:
+    return value if isinstance(value, Sampler) else Sampler(*(value if isinstance(value, list | tuple) else [value]))
+
+
+def _preset(value: Any) -> Sampler:
+    return value if isinstance(value, Sampler) else Sampler.load(os.fspath(value))
+
+
+def _alternatives(value: Any) -> int | None:
+    if isinstance(value, bool):
+        return 0 if value else None
+    if not isinstance(value, int) or not 0 <= value <= 1000:
+        raise ValueError(f"give the number of alternatives to report, from 0 to 1000, not {value!r:.60}.")
+    return value
+
+
+def _choices(value: Any) -> tuple[str, ...]:
+    if not (choices := strings(value)):
+        raise ValueError("give at least one choice.")
+    return choices
+
+
+@dataclass(frozen=True)
+class Options(Checked):
+    """All that a request may choose, after keywords have become a sampler."""
+
+    max_tokens: int | None = param(
+        None, "The most tokens in the reply; -1 is no bound. Default: one context's worth.", kind=int, low=-1
+    )
+    min_tokens: int = param(0, "Draw again when an end token comes before this many.", low=0)
+    stop: tuple[str, ...] = param((), "Text that ends the reply, and is left out of it.", parse=strings)
+    ignore_eos: bool = param(False, "Never draw an end token.")
+    seed: int = param(-1, "Fixes the draws; -1 takes a fresh one.", low=-1, high=2**64 - 1)
+    reproducible: bool = param(False, "Run alone, on no cached cells, so that one seed gives one text.")
+    overflow: str = param("slide", "What happens at the edge of the context.", choices=("slide", "stop", "error"))
+    keep: int = param(4, "Leading tokens that never leave the window, at least 4; -1 is the whole prompt.", low=-1)
+    exact: bool = param(False, "Move the window by recomputing, not by shifting.")
+    draft: bool = param(True, "Guess the next tokens and check them in the same step. The draws stay the same.")
+    n: int = param(1, "How many replies, from one evaluation of the prompt.", low=1, high=1024)
+    beams: int = param(1, "Search with this many beams instead of drawing.", low=1, high=1024)
+    length_penalty: float = param(
+        1.0, "A beam's score is its log-probability over length to this power.", low=-10, high=10
+    )
+    logprobs: int | None = param(
+        None, "Report each token's odds, with this many alternatives.", kind=int, parse=_alternatives
+    )
+    banned: tuple[str, ...] = param((), "Phrases that must not appear, in any letter case.", parse=strings)
+    json_schema: str | None = param(None, "The reply is JSON that fits this schema.", kind=str, parse=parse_schema)
+    regex: str | None = param(None, "The whole reply matches this regular expression.", kind=str)
+    grammar: str | None = param(None, "The reply follows this grammar, in GBNF or Lark.", kind=str)
+    choices: tuple[str, ...] | None = param(None, "The reply is one of these.", kind=tuple, parse=_choices)
+    tool_choice: str = param("auto", "In a chat with tools: auto, none, required, or the name of the one to call.")
+    parallel_tool_calls: bool = param(True, "Whether one reply may hold several tool calls.")
+    transform: tuple[Transform, ...] = param(
+        (), "A function, or a list of them, run after each draw.", kind=object, parse=parse_transforms
+    )
+    sampler: Sampler = field(default_factory=Sampler)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        constraints = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(constraints) > 1:
+            raise OptionError(f"{' and '.join(constraints)} cannot both shape one reply. Give one of them.")
+        if self.beams > 1 and self.n > self.beams:
+            raise OptionError(f"n is {self.n}, but {self.beams} beams find at most {self.beams} replies. Raise beams.")
+
+
+@dataclass(frozen=True)
+class _Assembly:
+    """The options that say how the sampler is put together."""
+
+    sampler: Sampler | None = param(None, "A `Sampler`, in place of the stages' keywords.", kind=object, parse=_sampler)
+    preset: Sampler | None = param(None, "A file of sampling settings; keywords override it.", kind=str, parse=_preset)
+    stages: Sampler | None = param(None, "Your own stages, added at their ranks.", kind=object, parse=_sampler)
+    sampler_order: str = param("llama.cpp", "The order of the stages that keywords turn on.", choices=tuple(ORDERS))
+
+
+def request_options() -> dict[str, Param]:
+    """Every keyword of `generate` and `send`."""
+    return {**params_of(Options), **params_of(_Assembly), **stage_options()}
+
+
+def canonical(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Resolve other tools' spellings, and drop what is None."""
+    found: dict[str, Any] = {}
+    for name, value in given.items():
+        if value is not None:
+            option = ALIASES.get(name, name)
+            if option in found:
+                raise OptionError(f"{option} is given twice, under two of its names. Give one.")
+            found[option] = value
+    return found
+
+
+def checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    """One caller's options, under their own names and in their plain form."""
+    known = request_options()
+    layer = {}
+    for name, value in canonical(given).items():
+        if name in params_of(Settings):
+            raise OptionError(f"{name} is fixed when a model is loaded. Pass it to unspool.load.")
+        if name not in known and name in INSTEAD:
+            raise OptionError(f"{name} is not an option here. {INSTEAD[name]}")
+        if name not in known:
+            raise OptionError(f"Unknown option {name!r}.{suggest(name, [*known, *params_of(Settings), *ALIASES])}")
+        layer[name] = known[name].check(name, value)
+    if "sampler" in layer and (clash := [name for name in layer if name in stage_options() or name == "preset"]):
+        raise OptionError(f"sampler= and {clash[0]}= cannot be given together. Put that stage in the Sampler.")
+    return layer
+
+
+def over(lower: Mapping[str, Any], upper: Mapping[str, Any]) -> dict[str, Any]:
+    """Two layers of checked options as one. A sampler, preset or constraint replaces those beneath it."""
+    replaced: set[str] = set()
+    if "sampler" in upper or "preset" in upper:
+        replaced |= {"sampler", "preset", *stage_options()}
+    if any(name in upper for name in CONSTRAINTS):
+        replaced |= set(CONSTRAINTS)
+    merged = {**{name: value for name, value in lower.items() if name not in replaced}, **upper}
+    if "sampler" in merged:  # a preset is a sampler that keywords may override
+        merged["preset"] = merged.pop("sampler")
+    return merged
+
+
+def resolve(recommended: Mapping[str, Any], *layers: Mapping[str, Any]) -> Options:
+    """Merge checked options, where later layers win, over the model's recommended ones and ours."""
+    known = stage_options()
+    merged = reduce(over, layers, dict[str, Any]())
+    keywords = {name: value for name, value in merged.items() if name in known}
+    plain = {name: value for name, value in merged.items() if name not in known}
+    base = plain.pop("preset", None)
+    order = plain.pop("sampler_order", "llama.cpp")
+    extra = plain.pop("stages", ())
+    searching = plain.get("beams", 1) > 1
+    sampler = (base or Sampler()).with_options(order, **keywords)
+    if base is None and not searching:  # defaults are for drawing: they would only hide candidates from a search
+        sampler = Sampler.from_options(order, **{**_defaults(recommended, sampler, known), **keywords})
+    if searching:  # here temperature 0 means "no randomness", not "one candidate"
+        sampler = Sampler(*(stage for stage in sampler if stage != Temperature(0)))
+    return Options(**{**plain, "sampler": sampler.adding(*extra, order=order)})
+
+
+def _defaults(recommended: Mapping[str, Any], chosen: Sampler, known: Mapping[str, Param]) -> dict[str, Any]:
+    defaults = dict(DEFAULTS)
+    for name, value in recommended.items():
+        with suppress(OptionError):  # a publisher's slip should not make the model unusable
+            defaults[name] = known[name].check(name, value)
+    if any(stage.standalone for stage in chosen):
+        return {name: value for name, value in defaults.items() if name not in ("top_k", "top_p", "min_p")}
+    return defaults

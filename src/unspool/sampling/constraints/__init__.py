@@ -1,0 +1,1 @@
+"""Constrained decoding with llguidance: JSON schemas, regular expressions, grammars and choices."""

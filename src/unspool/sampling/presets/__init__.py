@@ -1,0 +1,1 @@
+"""Sampling settings as files: Unspool's TOML, and other tools' formats."""

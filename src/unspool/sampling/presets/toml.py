@@ -1,0 +1,91 @@
+"""A sampler as a TOML file."""
+
+import dataclasses
+from typing import Any
+
+from unspool._utils import files
+from unspool.errors import InputError, OptionError, suggest
+from unspool.sampling.presets import importing
+from unspool.sampling.sampler import Sampler
+from unspool.sampling.stage import STAGES, Stage
+
+FORMAT, VERSION = "unspool-sampler", 1
+
+BUILT_IN = {
+    "greedy": Sampler.from_options(temperature=0),
+    "precise": Sampler.from_options(top_k=20, min_p=0.1, temperature=0.3),
+    "varied": Sampler.from_options(dry_multiplier=0.8, top_k=100, min_p=0.05, temperature=1.1),
+}
+"""Conventional starting points that the server offers by name. `unspool tune` finds measured ones."""
+
+
+def describe(sampler: Sampler) -> list[dict[str, Any]]:
+    """The stages in order, as plain values."""
+    for stage in sampler:
+        if type(stage).__name__ not in STAGES or not dataclasses.is_dataclass(stage):
+            raise OptionError(f"The stage {stage.name} is a function, which a file cannot hold. Make it a Stage class.")
+    return [{"stage": type(stage).__name__, **_fields(stage)} for stage in sampler]
+
+
+def _fields(stage: Any) -> dict[str, Any]:
+    values = {field.name: getattr(stage, field.name) for field in dataclasses.fields(stage)}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def rebuild(described: Any) -> Sampler:
+    """The inverse of `describe`. It only looks up classes that are already defined, and never imports."""
+    if not isinstance(described, list) or not all(isinstance(entry, dict) for entry in described):
+        raise OptionError("stages must be a list of tables, each headed [[stages]].")
+    return Sampler(*map(_stage, described))
+
+
+def _stage(entry: dict[str, Any]) -> Stage:
+    name = str(entry.get("stage"))
+    if name not in STAGES:
+        raise OptionError(
+            f"there is no stage {name!r}.{suggest(name, STAGES)} If it is your own, import its file first (--plugin)."
+        )
+    kind: Any = STAGES[name]
+    try:
+        stage: Stage = kind(**{key: value for key, value in entry.items() if key != "stage"})
+    except TypeError:
+        raise OptionError(f"{name} takes {', '.join(field.name for field in dataclasses.fields(kind))}.") from None
+    return stage
+
+
+def dumps(sampler: Sampler) -> str:
+    import tomli_w
+
+    try:
+        tables = [f"\n[[stages]]\n{tomli_w.dumps(stage)}" for stage in describe(sampler)]
+    except TypeError as error:
+        raise OptionError(f"A stage holds a value that TOML cannot: {error}.") from None
+    return tomli_w.dumps({"format": FORMAT, "version": VERSION}) + "".join(tables)
+
+
+def save(sampler: Sampler, path: files.StrPath) -> None:
+    files.write_text(path, dumps(sampler))
+
+
+def load(path: files.StrPath) -> Sampler:
+    text = files.read_text(path)
+    try:
+        return loads(text)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def loads(text: str) -> Sampler:
+    """Read Unspool's format, or recognise another tool's."""
+    try:
+        document = files.parse_toml(text)
+    except InputError as error:
+        if (imported := importing.recognise(text)) is not None:
+            return imported
+        raise InputError(
+            f"{error}, nor a generation_config.json, a SillyTavern preset, a Modelfile or llama.cpp flags."
+        ) from None
+    if not document or document.pop("format", FORMAT) != FORMAT:
+        raise InputError("this is not a sampling preset. Save one with Sampler.save.")
+    files.require_version(document.pop("version", VERSION), VERSION, "it")
+    return rebuild(document.pop("stages", [])).with_options(**document)

@@ -1,0 +1,154 @@
+"""Where settings are tried: write each case's outputs, and score them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any
+
+from unspool.api.loading import load
+from unspool.api.model import Model
+from unspool.errors import InputError, ModelClosed
+from unspool.sampling import Sampler
+from unspool.tuning.cases import Case
+from unspool.tuning.evaluation.generators import Endpoint, Local, Order, Output
+from unspool.tuning.metrics import measures
+from unspool.tuning.metrics.scorer import MetricFailed, Scorer, Scoring
+
+Unit = tuple[int, int]
+"""A case's number and a seed. All settings are tried on the same units, so they share their random numbers."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that is needed to set up a rig, here or on a worker."""
+
+    cases: list[Case]
+    scoring: Scoring
+    model: Any
+    settings: Mapping[str, Any]
+    options: Mapping[str, Any]
+    endpoint: str | None = None
+    endpoint_key: str | None = field(default=None, repr=False)
+    timeout: float = 120
+
+
+@dataclass
+class Outcome:
+    """One sampler's outputs and their scores, by unit."""
+
+    texts: dict[Unit, str] = field(default_factory=dict)
+    scores: dict[Unit, dict[str, float]] = field(default_factory=dict)
+    early: float | None = None
+    """The first metric after the first units."""
+    pruned: bool = False
+    error: str | None = None
+
+    def diversities(self) -> dict[int, float]:
+        by_case: dict[int, list[str]] = {}
+        for (number, _), text in self.texts.items():
+            by_case.setdefault(number, []).append(text)
+        return {number: measures.diversity(texts) for number, texts in by_case.items() if len(texts) > 1}
+
+    def values(self, name: str) -> dict[Unit, float]:
+        if name == "diversity":
+            by_case = self.diversities()
+            return {unit: by_case[unit[0]] for unit in self.texts if unit[0] in by_case}
+        return {unit: scores[name] for unit, scores in self.scores.items() if name in scores}
+
+    def means(self) -> dict[str, float]:
+        names = [*dict.fromkeys(name for scores in self.scores.values() for name in scores), "diversity"]
+        return {name: fmean(values.values()) for name in names if (values := self.values(name))}
+
+
+class Rig:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._loaded: list[Model] = []
+        self._judge: Model | None = None
+        scoring = recipe.scoring
+        self.writer: Local | Endpoint
+        if recipe.endpoint:
+            where = {
+                "key": recipe.endpoint_key,
+                "timeout": recipe.timeout,
+                "context": recipe.settings.get("context", 2048),
+            }
+            self.writer = Endpoint(
+                recipe.endpoint, str(recipe.model or "default"), recipe.cases, recipe.options, **where
+            )
+        else:
+            model = recipe.model if isinstance(recipe.model, Model) else self._load(recipe.model, recipe.settings)
+            self._judge = None if scoring.judge else model
+            self.writer = Local(model, recipe.cases, recipe.options, odds=scoring.needs_odds and not scoring.judge)
+        self._scorer = Scorer(scoring, recipe.cases, self._judge_model)
+
+    def close(self) -> None:
+        for model in self._loaded:
+            model.close()
+
+    def facts(self) -> tuple[int, Sampler | None]:
+        """The context, and the default sampler if it is known."""
+        return self.writer.context, self.writer.default
+
+    def texts(self, samplers: Sequence[Sampler | None], units: Sequence[Unit]) -> list[dict[Unit, Output]]:
+        seeds: dict[int, list[int]] = {}
+        for number, seed in units:
+            seeds.setdefault(number, []).append(seed)
+        orders = [
+            Order(number, [(sampler, seed) for sampler in samplers for seed in some]) for number, some in seeds.items()
+        ]
+        written: list[dict[Unit, Output]] = [{} for _ in samplers]
+        for (number, variants), outputs in zip(orders, self.writer.write(orders), strict=True):
+            for at, ((_, seed), output) in enumerate(zip(variants, outputs, strict=True)):
+                written[at // len(seeds[number])][number, seed] = output
+        return written
+
+    def evaluate(
+        self,
+        samplers: Sequence[Sampler | None],
+        units: Sequence[Unit],
+        hopeless: float | None = None,
+        scored: bool = True,
+    ) -> list[Outcome]:
+        """Given `hopeless`, the first third of the units come first, and samplers that score below it there stop."""
+        outcomes = [Outcome() for _ in samplers]
+        first = len(units) if hopeless is None else math.ceil(len(units) / 3)
+        self._extend(list(zip(samplers, outcomes, strict=True)), units[:first], scored)
+        if hopeless is not None and first < len(units):
+            for outcome in outcomes:
+                outcome.early = outcome.means().get(self._recipe.scoring.names[0])
+                outcome.pruned = outcome.early is not None and outcome.early < hopeless
+            self._extend(
+                [(s, o) for s, o in zip(samplers, outcomes, strict=True) if not (o.pruned or o.error)], units[first:]
+            )
+        return outcomes
+
+    def _extend(self, pairs: list[tuple[Sampler | None, Outcome]], units: Sequence[Unit], scored: bool = True) -> None:
+        try:
+            written = self.texts([sampler for sampler, _ in pairs], units) if pairs else []
+        except Exception as error:
+            if isinstance(self.writer, Endpoint) or isinstance(error, InputError | ModelClosed):
+                raise
+            if len(pairs) == 1:  # a stage failed under this setting
+                pairs[0][1].error = f"{type(error).__name__}: {error}"
+            for pair in pairs if len(pairs) > 1 else ():
+                self._extend([pair], units, scored)
+            return
+        for (_, outcome), outputs in zip(pairs, written, strict=True):
+            try:
+                for unit, output in outputs.items():
+                    outcome.texts[unit] = output.text
+                    outcome.scores[unit] = self._scorer(unit[0], output) if scored else {}
+            except MetricFailed as error:
+                outcome.error = str(error)
+
+    def _load(self, source: Any, settings: Mapping[str, Any]) -> Model:
+        self._loaded.append(load(source, **settings))
+        return self._loaded[-1]
+
+    def _judge_model(self) -> Model:
+        self._judge = self._judge or self._load(
+            self._recipe.scoring.judge, {"threads": self._recipe.settings.get("threads")}
+        )
+        return self._judge

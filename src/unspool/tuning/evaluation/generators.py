@@ -1,0 +1,150 @@
+"""What writes the outputs: the engine, or an OpenAI-compatible server."""
+
+import http.client
+import json
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from unspool.api.model import Model
+from unspool.chat.message import parse_messages
+from unspool.chat.prompt.planner import View
+from unspool.chat.prompt.renderer import Typesetter
+from unspool.chat.storage import saved
+from unspool.engine.kv_cache.manager import Owner
+from unspool.errors import BackendError, OptionError
+from unspool.frontend.client import Prompt
+from unspool.frontend.options import Options
+from unspool.sampling import Sampler
+from unspool.tuning.cases import Case
+
+
+class Output(NamedTuple):
+    text: str
+    logprob: float | None = None
+    """The writer's own, for an average token."""
+
+
+class Order(NamedTuple):
+    """One case, to be written once for each sampler and seed. A sampler of None is the writer's default."""
+
+    number: int
+    variants: list[tuple[Sampler | None, int]]
+
+
+class Local:
+    """A case's variants are one job, so those that draw the same tokens share their evaluation."""
+
+    def __init__(self, model: Model, cases: Sequence[Case], options: Mapping[str, Any], *, odds: bool) -> None:
+        self._runtime, self._cases = model.runtime, cases
+        self._options = replace(self._runtime.options(options), n=1, beams=1, logprobs=0 if odds else None)
+        self._prompts: dict[int, Prompt] = {}
+        self.context = model.context
+        self.default: Sampler | None = self._options.sampler
+
+    def _prompt(self, number: int, options: Options) -> Prompt:
+        if number not in self._prompts:
+            case, runtime = self._cases[number], self._runtime
+            if case.prompt is not None:
+                self._prompts[number] = replace(runtime.plain_prompt(case.prompt, options), owner=Owner())
+            else:
+                messages, view = parse_messages(case.messages), View(runtime, Typesetter(runtime, {}))
+                self._prompts[number] = view.plan(lambda _: list(enumerate(messages)), len(messages), options).prompt
+        return self._prompts[number]
+
+    def write(self, orders: Sequence[Order]) -> list[list[Output]]:
+        runtime, options = self._runtime, self._options
+        replies = [runtime.new_reply(options) for _ in orders]
+        jobs = []
+        for (number, variants), reply in zip(orders, replies, strict=True):
+            chosen = [(sampler or options.sampler, seed) for sampler, seed in variants]
+            jobs.append(runtime.job(self._prompt(number, options), options, reply, chosen))
+        runtime.engine.submit(jobs)
+        try:
+            return [
+                [Output(c.text, fmean(r.logprob for r in c.logprobs) if c.logprobs else None) for c in reply.choices]
+                for reply in replies
+            ]
+        finally:
+            for reply in replies:
+                reply.cancel()
+
+
+class Endpoint:
+    """Settings go by llama.cpp's names. A server that does not know one ignores it, and it then shows no effect."""
+
+    RETRIES = 4
+    FIRST_PAUSE = 0.5  # seconds; it doubles
+    _AT_ONCE = 4
+
+    def __init__(
+        self,
+        url: str,
+        model: str,
+        cases: Sequence[Case],
+        options: Mapping[str, Any],
+        *,
+        key: str | None,
+        timeout: float,
+        context: int,
+    ) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise OptionError(f"endpoint must be an address such as http://127.0.0.1:8080/v1, not {url!r}.")
+        self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
+        self._cases, self._timeout = cases, timeout
+        self._fields = {"model": model, **saved.plain_options(options)}
+        self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+        self.context = context
+        self.default: Sampler | None = None
+
+    def write(self, orders: Sequence[Order]) -> list[list[Output]]:
+        pool = ThreadPoolExecutor(self._AT_ONCE)
+        try:
+            futures = [
+                [pool.submit(self._one, self._cases[n], *variant) for variant in variants] for n, variants in orders
+            ]
+            return [[future.result() for future in row] for row in futures]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def _one(self, case: Case, sampler: Sampler | None, seed: int) -> Output:
+        # What a sampler lacks has to be turned off, or the server's default would apply.
+        neutral = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
+        settings = {} if sampler is None else neutral | saved.plain_options(sampler.options())
+        settings |= {"repetition_penalty": settings["repeat_penalty"]} if settings else {}  # vLLM's name
+        route, asked = (
+            ("completions", {"prompt": case.prompt})
+            if case.prompt
+            else ("chat/completions", {"messages": case.messages})
+        )
+        answer = self._post(route, {**self._fields, **settings, **asked, "seed": seed})
+        try:
+            choice = json.loads(answer)["choices"][0]
+            return Output(str((choice["text"] if case.prompt else choice["message"]["content"]) or ""))
+        except (ValueError, LookupError, TypeError):
+            raise BackendError(
+                f"{self._url} does not answer as OpenAI's API does: {answer[:100]!r}. Check the address."
+            ) from None
+
+    def _post(self, route: str, body: dict[str, Any]) -> bytes:
+        request = urllib.request.Request(f"{self._url}/{route}", json.dumps(body).encode(), self._headers)
+        for attempt in range(self.RETRIES + 1):
+            pause = self.FIRST_PAUSE * 2**attempt
+            try:
+                with urllib.request.urlopen(request, timeout=self._timeout) as response:
+                    return bytes(response.read())
+            except urllib.error.HTTPError as error:
+                trouble = f"HTTP {error.code}: {error.read(300).decode(errors='replace')}"
+                if error.code < 500 and error.code not in (408, 429):
+                    break
+                asked = error.headers.get("Retry-After", "")
+                pause = min(60, int(asked)) if asked.isdecimal() else pause
+            except (OSError, http.client.HTTPException) as error:
+                trouble = str(getattr(error, "reason", error))
+            time.sleep(pause * (attempt < self.RETRIES))
+        raise BackendError(f"{self._url} failed: {trouble}. Finished trials are kept: run the same command to go on.")

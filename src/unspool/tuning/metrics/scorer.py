@@ -1,0 +1,176 @@
+"""The metrics by name, and the scorer that computes each of them once for an output."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+from unspool.api.model import Model
+from unspool.errors import InputError, OptionError, suggest
+from unspool.sampling.stage import name_of
+from unspool.tuning.cases import Case
+from unspool.tuning.evaluation.generators import Output
+from unspool.tuning.metrics import measures
+
+if TYPE_CHECKING:
+    from unspool.tuning.metrics.bertscore import BertScore
+
+Metric = str | Callable[[str, Case], float]
+"""A name, or a function of an output and its case. Higher is better."""
+
+_FROM_ENCODER = ("bertscore-precision", "bertscore-recall", "bertscore-f1", "meaning")
+_DEFAULT_PARTS = ("meaning", "real-words", "fluency", "non-repetition", "speakers")
+NAMES = ("default", *_FROM_ENCODER, "chrf", *_DEFAULT_PARTS[1:], "diversity")
+_SYNONYMS = {
+    "bertscore": "bertscore-f1",
+    "repetition": "non-repetition",
+    "speaker-balance": "speakers",
+    "balance": "speakers",
+}
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How outputs are scored. Checked before any model loads."""
+
+    metrics: tuple[Metric, ...]
+    language: str | None
+    scorer: str | None = None
+    scorer_layer: int | None = None
+    idf: bool = False
+    judge: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return [metric if isinstance(metric, str) else name_of(metric) for metric in self.metrics]
+
+    @property
+    def needs_odds(self) -> bool:
+        return bool({"default", "fluency"} & set(self.names))
+
+
+def checked_scoring(metrics: Sequence[Metric], cases: Sequence[Case], language: str | None, **more: Any) -> Scoring:
+    from wordfreq import available_languages
+
+    named = tuple(_SYNONYMS.get(key := m.lower().replace("_", "-"), key) if isinstance(m, str) else m for m in metrics)
+    if language is not None and language not in available_languages():
+        raise OptionError(
+            f"There is no lexicon for the language {language!r}. "
+            f"Choose from: {', '.join(sorted(available_languages()))}."
+        )
+    language = language or measures.language_of(" ".join(" ".join(case.references) or case.text for case in cases[:50]))
+    for metric in named:
+        if not callable(metric) and metric not in NAMES:
+            raise OptionError(
+                f"There is no metric {metric!r}.{suggest(str(metric), NAMES)} There are: {', '.join(NAMES)}."
+            )
+        for number, case in enumerate(cases, 1):
+            if metric in (*_FROM_ENCODER, "chrf") and not case.references:
+                raise InputError(
+                    f"Case {number} has no reference, which {metric} needs. Add one, or choose another metric."
+                )
+            if metric == "speakers" and not case.speakers:
+                raise InputError(
+                    f"Case {number} is no dialogue, which speakers needs. Start its lines with names and colons."
+                )
+        if metric == "real-words" and language in (None, *measures.UNSPACED):
+            raise OptionError("real-words needs a language that has a lexicon and spaces. Name it with --language.")
+    scoring = Scoring(named, language, **more)
+    if len(set(scoring.names)) < len(named):
+        raise OptionError("Two metrics have the same name. Give each once.")
+    if scoring.scorer:
+        from unspool.tuning.metrics.bertscore import best_layer
+
+        best_layer(scoring.scorer, scoring.scorer_layer)
+    return scoring
+
+
+class MetricFailed(Exception):
+    """A user's metric raised or returned no number. It fails one trial."""
+
+
+class Scorer:
+    def __init__(self, scoring: Scoring, cases: Sequence[Case], judge: Callable[[], Model]) -> None:
+        self._scoring, self._cases, self._judge = scoring, cases, judge
+        self._scores: dict[tuple[int, str], dict[str, float]] = {}
+        self._chance: dict[int, float] = {}
+        self._anchors: dict[int, float] = {}
+
+    def __call__(self, number: int, output: Output) -> dict[str, float]:
+        """The metrics of one output of case `number`, and the parts of the default one."""
+        key = (number, output.text)
+        if key not in self._scores:
+            scores: dict[str, float] = {}
+            for name, metric in zip(self._scoring.names, self._scoring.metrics, strict=True):
+                if name != "diversity" and name not in scores:
+                    scores[name] = self._measure(metric, number, output, scores) if output.text.strip() else 0.0
+            self._scores[key] = scores
+        return self._scores[key]
+
+    def _measure(self, metric: Metric, number: int, output: Output, scores: dict[str, float]) -> float:
+        case, text, language = self._cases[number], output.text, self._scoring.language
+        if callable(metric):
+            return _users(metric, text, case)
+        if metric == "default":
+            applies = {
+                "meaning": case.references,
+                "speakers": case.speakers,
+                "real-words": language not in (None, *measures.UNSPACED),
+            }
+            parts = [part for part in _DEFAULT_PARTS if applies.get(part, True)]
+            scores.update({part: self._measure(part, number, output, scores) for part in parts if part not in scores})
+            return measures.harmonic_mean([scores[part] for part in parts])
+        if metric in _FROM_ENCODER:
+            if "bertscore-f1" not in scores:
+                scores.update(zip(_FROM_ENCODER, self._encoder(text, case.references), strict=False))
+            return self._meaning(number, scores["bertscore-f1"]) if metric == "meaning" else scores[metric]
+        plain: dict[str, Callable[[], float]] = {
+            "chrf": lambda: measures.chrf(text, case),
+            "real-words": lambda: measures.real_words(text, case, language or "en"),
+            "non-repetition": lambda: measures.non_repetition(text),
+            "speakers": lambda: measures.speaker_balance(text, case),
+            "fluency": lambda: self._fluency(number, output),
+        }
+        return plain[metric]()
+
+    @cached_property
+    def _encoder(self) -> "BertScore":
+        from unspool.tuning.metrics.bertscore import BertScore, default_scorer
+
+        scoring = self._scoring
+        references = [text for case in self._cases for text in case.references] if scoring.idf else None
+        return BertScore(scoring.scorer or default_scorer(scoring.language), scoring.scorer_layer, references)
+
+    def _meaning(self, number: int, f1: float) -> float:
+        """BERTScore F1, rescaled so that a jumble of common words scores 0."""
+        from wordfreq import top_n_list
+
+        if number not in self._chance:
+            common, chance = top_n_list(self._scoring.language or "en", 5000), random.Random(0)
+            references = self._cases[number].references
+            jumbles = [" ".join(chance.choices(common, k=len(references[0].split()) + 1)) for _ in range(3)]
+            self._chance[number] = min(0.99, fmean(self._encoder(jumble, references).f1 for jumble in jumbles))
+        return max(0.0, (f1 - self._chance[number]) / (1 - self._chance[number]))
+
+    def _fluency(self, number: int, output: Output) -> float:
+        """The judge's odds for a typical token, beside its odds in the reference. Likelier than that earns nothing."""
+        case, judge = self._cases[number], self._judge()
+        if number not in self._anchors:
+            natural = judge.score(case.references[0], after=case.text) if case.references else judge.score(case.text)
+            self._anchors[number] = fmean(natural)
+        own = output.logprob if self._scoring.judge is None else None
+        logprob = fmean(judge.score(output.text, after=case.text)) if own is None else own
+        return math.exp(min(0.0, logprob - self._anchors[number]))
+
+
+def _users(metric: Callable[[str, Case], float], text: str, case: Case) -> float:
+    try:
+        value = float(metric(text, case))
+    except Exception as error:
+        raise MetricFailed(f"The metric {name_of(metric)} raised {type(error).__name__}: {error}") from error
+    if not math.isfinite(value):
+        raise MetricFailed(f"The metric {name_of(metric)} returned {value}.")
+    return value

@@ -1,0 +1,1 @@
+"""A run's result, and the files that are written from it."""

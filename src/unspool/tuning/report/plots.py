@@ -1,0 +1,147 @@
+"""The report's figures, as PNG files in memory."""
+
+import io
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from unspool.tuning.report.result import Result
+from unspool.tuning.search.study import Trial
+
+_INK, _FAINT, _MARK = "#1c6b60", "#b5b9bc", "#d9541e"
+
+
+def _panels(count: int, columns: int = 4, width: float = 2.7) -> tuple[Figure, list[Any]]:
+    columns = min(columns, count)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(width * columns, (2.4 if width < 3 else 3.1) * rows), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False).flat)
+    for unused in axes[count:]:
+        unused.remove()
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes[:count]
+
+
+def _png(figure: Figure) -> bytes:
+    figure.savefig(buffer := io.BytesIO(), format="png", dpi=110)
+    return buffer.getvalue()
+
+
+class _Plots:
+    def __init__(self, result: Result) -> None:
+        self.result, self.metric = result, result.goal.names[0]
+        scored = [trial for trial in result.trials if self.metric in trial.scores]
+        self.good = [t for t in scored if t.state == "complete" and result.goal.allows(t.scores)]
+        self.others = [t for t in scored if t not in self.good]
+        self.winner = [t for t in scored if t.params == result.params][:1]
+
+    def column(self, trials: Sequence[Trial], name: str) -> list[float]:
+        return [t.number if name == "trial" else t.params.get(name, t.scores.get(name, math.nan)) for t in trials]
+
+    def scatter(self, panel: Any, x: str, y: str) -> None:
+        for trials, style in (
+            (self.others, {"c": _FAINT}),
+            (self.good, {"c": _INK}),
+            (self.winner, {"c": _MARK, "marker": "*", "s": 130}),
+        ):
+            panel.scatter(self.column(trials, x), self.column(trials, y), **{"s": 12, **style})
+        self.label(panel, x, y)
+
+    def label(self, panel: Any, x: str, y: str) -> None:
+        panel.set(xlabel=x, ylabel=y)
+        for letter, name in (("x", x), ("y", y)):
+            if (span := self.result.space.get(name)) and span.log:
+                panel.set(**{f"{letter}scale": "log", f"{letter}lim": (span.low / 1.2, span.high * 1.2)})
+                getattr(panel, f"{letter}axis").set(major_formatter="{x:g}", minor_formatter="")
+
+    def convergence(self) -> Figure:
+        figure, (panel,) = _panels(1, width=8)
+        self.scatter(panel, "trial", self.metric)
+        best: Any = np.maximum.accumulate(self.column(self.good, self.metric)) if self.good else []
+        panel.step(self.column(self.good, "trial"), best, where="post", color=_INK, label="best so far")
+        for contender, style in zip(self.result.check.contenders[-2:], ("--", ":"), strict=True):
+            panel.axhline(
+                contender.score.mean,
+                color="black",
+                linestyle=style,
+                linewidth=1,
+                label=f"{contender.name}, in the check",
+            )
+        figure.legend(loc="outside upper center", ncols=3, frameon=False)
+        return figure
+
+    def against(self, pairs: list[tuple[str, str]], width: float = 2.7) -> Figure:
+        figure, panels = _panels(len(pairs), width=width)
+        for panel, (x, y) in zip(panels, pairs, strict=True):
+            self.scatter(panel, x, y)
+            if x == "diversity" and self.result.goal.floor:
+                panel.axvline(self.result.goal.floor, color="black", linestyle="--", linewidth=1)
+        return figure
+
+    def pairs(self, names: list[str]) -> Figure:
+        pairs, trials = list(itertools.combinations(names, 2)), [*self.others, *self.good]
+        figure, panels = _panels(len(pairs), width=3.5)
+        for panel, (x, y) in zip(panels, pairs, strict=True):
+            dots = panel.scatter(
+                self.column(trials, x), self.column(trials, y), c=self.column(trials, self.metric), s=22
+            )
+            self.label(panel, x, y)
+        figure.colorbar(dots, ax=panels, label=self.metric)
+        return figure
+
+    def importances(self) -> Figure:
+        figure, (panel,) = _panels(1, width=6)
+        ranked = list(self.result.check.importances.items())[::-1]
+        panel.barh([name for name, _ in ranked], [share for _, share in ranked], color=_INK)
+        panel.set(xlabel="share of the importance")
+        return figure
+
+
+def figures(result: Result) -> Iterator[tuple[str, str, bytes]]:
+    """Each with its title and a line on how to read it."""
+    plots, names, metric = _Plots(result), list(result.space), result.goal.names[0]
+    key = "Grey trials were pruned or are under the floor on diversity; the star is the best found."
+    yield (
+        "Convergence",
+        f"{key} The best so far is partly luck, which the final check removes.",
+        _png(plots.convergence()),
+    )
+    yield (
+        "The objective over each setting",
+        "A flat cloud means that the setting matters little.",
+        _png(plots.against([(n, metric) for n in names])),
+    )
+    if len(names) > 1:
+        yield (
+            "The main pairs",
+            "The most important settings, two at a time.",
+            _png(plots.pairs(list(result.check.importances or names)[:3])),
+        )
+    yield (
+        "Where the search looked",
+        "Each setting by trial. A narrowing band is a search that has settled.",
+        _png(plots.against([("trial", n) for n in names])),
+    )
+    if result.check.importances:
+        yield (
+            "Importances",
+            "How differently a setting is spread among the best trials (PED-ANOVA).",
+            _png(plots.importances()),
+        )
+    if any("diversity" in trial.scores for trial in result.trials):
+        yield (
+            "Quality against diversity",
+            "Greedy decoding has no diversity. The dashed line is the floor.",
+            _png(plots.against([("diversity", metric)], 6)),
+        )
+    if len(result.goal.names) > 1:
+        yield (
+            "The objectives against each other",
+            "The Pareto front is the upper right edge.",
+            _png(plots.against(list(itertools.combinations(result.goal.names, 2)), 4)),
+        )

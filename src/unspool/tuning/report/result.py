@@ -1,0 +1,111 @@
+"""What a run found, in words and in its two plain files."""
+
+import csv
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from unspool._utils import files, tables
+from unspool.sampling import Sampler
+from unspool.sampling.presets import toml
+from unspool.tuning.cases import Case
+from unspool.tuning.search.optimizer import Goal
+from unspool.tuning.search.space import Range
+from unspool.tuning.search.study import Trial
+from unspool.tuning.search.verdict import Verdict
+
+
+def settings_text(params: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in params.items())
+
+
+@dataclass(frozen=True)
+class Result:
+    folder: Path
+    cases: list[Case]
+    held_out: int
+    """How many of the cases only the final check saw."""
+    goal: Goal
+    space: Mapping[str, Range]
+    trials: list[Trial]
+    check: Verdict
+
+    @property
+    def verdict(self) -> str:
+        """ "gain" or "no gain", over the defaults."""
+        return "gain" if self.check.gained else "no gain"
+
+    @property
+    def best(self) -> Sampler:
+        """The best setting that the search found, whether or not it beats the defaults."""
+        assert self.check.winner.sampler is not None
+        return self.check.winner.sampler
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self.check.winner.params)
+
+    @property
+    def front(self) -> list[Trial]:
+        """The trials that no other beats on every objective."""
+        return self.goal.front(self.trials)
+
+    def summary(self) -> list[str]:
+        """The verdict first."""
+        check, metric = self.check, self.goal.names[0]
+        winner, (defaults, greedy) = check.winner, check.contenders[-2:]
+        basis = (
+            f"{self.held_out} held-out case{'s' * (self.held_out > 1)} and fresh seeds"
+            if self.held_out
+            else "fresh seeds"
+        )
+        opening = (
+            "Gain: the best setting beats the defaults."
+            if check.gained
+            else "No gain: nothing was shown to beat the defaults. Keep them."
+        )
+        lines = [
+            opening,
+            f"On {basis}, the score ({metric}) is {winner.score.mean:.3f}, "
+            f"against {defaults.score.mean:.3f} for the defaults and "
+            f"{greedy.score.mean:.3f} for greedy decoding. The difference from the defaults is {winner.gain.mean:+.3f} "
+            f"(95% interval {winner.gain.low:+.3f} to {winner.gain.high:+.3f}). "
+            f"In the search it scored {winner.in_search:.3f}.",
+            "Best found: "
+            + (settings_text({k: v for k, v in winner.params.items() if k not in check.irrelevant}) or "any value")
+            + ".",
+        ]
+        if check.irrelevant:
+            lines.append(f"These do not matter here, and have no best value: {', '.join(check.irrelevant)}.")
+        if not winner.allowed:
+            lines.append(
+                f"No finalist keeps its diversity at {self.goal.floor} or more. --min-diversity 0 lifts that floor."
+            )
+        if len(self.goal.names) > 1:
+            lines.append(f"{len(self.front)} trials are on the Pareto front; the verdict is about {metric}.")
+        if failed := [trial for trial in self.trials if trial.state == "failed"]:
+            lines.append(f"{len(failed)} of {len(self.trials)} trials failed. The last: {failed[-1].error}")
+        return lines
+
+    def write_plain_files(self) -> None:
+        files.write_text(self.folder / "best.toml", f"# {self.summary()[0]}\n{toml.dumps(self.best)}")
+        scores = list(dict.fromkeys([*self.goal.names, *(name for trial in self.trials for name in trial.scores)]))
+        front = {trial.number for trial in self.front}
+        writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+        writer.writerow(["trial", "state", *self.space, *scores, "pareto", "sample", "error"])
+        for t in self.trials:
+            row = [
+                t.number,
+                t.state,
+                *map(t.params.get, self.space),
+                *map(t.scores.get, scores),
+                int(t.number in front),
+                t.sample,
+                t.error,
+            ]
+            writer.writerow(
+                [tables.as_cell(cell.replace("\r", "\n")) if isinstance(cell, str) else cell for cell in row]
+            )
+        files.write_text(self.folder / "trials.csv", text.getvalue())

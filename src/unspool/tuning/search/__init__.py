@@ -1,0 +1,1 @@
+"""The hyperparameter search on Optuna, and the final check of its winners."""

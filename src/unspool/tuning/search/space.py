@@ -1,0 +1,59 @@
+"""The settings to search, from the ranges that stages declare."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from unspool.config.params import params_of
+from unspool.errors import OptionError, suggest
+from unspool.sampling.stage import STAGES, stage_options
+
+USUAL = (
+    "temperature", "top_k", "top_p", "repeat_penalty", "repeat_last_n", "min_p", "tfs_z", "frequency_penalty",
+    "presence_penalty", "dry_multiplier",
+)  # fmt: skip
+_WINDOW = "repeat_last_n"
+
+Ranges = Mapping[str, tuple[float, float] | None]
+"""None takes the range that the stage declares."""
+
+
+class Range(NamedTuple):
+    low: float
+    high: float
+    whole: bool
+
+    @property
+    def log(self) -> bool:
+        """Counts matter by their ratio."""
+        return self.whole and self.low >= 1 and self.high >= 20 * self.low
+
+
+def search_space(
+    ranges: Ranges, only: Collection[str] | None, fixed: Collection[str], context: int
+) -> dict[str, Range]:
+    """The usual keywords and those of users' stages, or `only` some; plus `ranges`, less what is `fixed`."""
+    declared = stage_options()
+    own = [
+        field.option
+        for stage in STAGES.values()
+        if not stage.__module__.startswith("unspool.")
+        for field in params_of(stage).values()
+        if field.option and field.search
+    ]
+    space = {}
+    for name in dict.fromkeys([*([*USUAL, *own] if only is None else only), *ranges]):
+        if name not in declared or declared[name].kind not in (int, float):
+            raise OptionError(f"{name!r} is not a number that a stage takes.{suggest(name, declared)}")
+        if name in fixed and name in ranges:
+            raise OptionError(f"{name} is both fixed and given a range. Choose one.")
+        span: Any = ranges.get(name) or ((min(8, context - 1), context) if name == _WINDOW else declared[name].search)
+        if span is None or len(span) != 2:
+            raise OptionError(f"{name} needs a range: a low and a high value.")
+        low, high = (declared[name].check(name, end) for end in span)
+        if low >= high:
+            raise OptionError(f"{name}'s range must rise, and {low} to {high} does not.")
+        if name not in fixed:
+            space[name] = Range(low, high, declared[name].kind is int)
+    if not space:
+        raise OptionError("Every setting is fixed, so there is nothing to search. Give one a range.")
+    return space

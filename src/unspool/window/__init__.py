@@ -1,1 +1,0 @@
-"""What stays in the context and what leaves it. Pure functions over lengths."""

@@ -1,0 +1,128 @@
+"""Odd input with its right reading, most of it found by fuzzing."""
+
+import json
+import os
+import stat
+
+import pytest
+
+import unspool
+from tests.support.fake import fake_model
+from unspool import InputError
+from unspool._utils import files
+from unspool.chat.room.cast import read_cast
+from unspool.cli.prompts import read_requests
+
+ROW = {"prompt": "Hi, é", "max_tokens": 1200, "temperature": 0.5, "ignore_eos": True}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt,max_tokens,temperature,ignore_eos\n"Hi, é",1200,0.5,true\n',
+        "My prompts;;;\r\n\r\nPrompt;Max Tokens;TEMPERATURE;ignore-eos\r\n;;;\r\nHi, é;1200;0,5;TRUE\r\n",
+        'max_tokens, prompt, temperature, ignore_eos\n1200, "Hi, é", 0.5, true',
+        "```csv\nprompt\tmax_tokens\ttemperature\tignore_eos\nHi, é\t1200\t0.5\t1\n```\n",
+        f"```json\n{json.dumps([ROW], indent=2)}\n```",
+    ],
+)
+def test_prompts_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "mes données").write_bytes(text.encode(encoding))
+    assert [row for _, row in read_requests(str(tmp_path / "mes données"))] == [ROW]
+
+
+def test_a_foreign_column_is_named_and_left_out(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,remarks\na,b\n")
+    with pytest.warns(unspool.UnspoolWarning, match="ignored.*remarks"):
+        assert read_requests(str(tmp_path / "a.csv"))[0][1] == {"prompt": "a"}
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("prompt;max_tokens\na;1.000", "line 2: max_tokens is '1.000', which can be read in two ways"),
+        ("prompt,temprature\na,1", "Did you mean 'temperature'"),
+        ("question,id\na,1", "no header with prompt"),
+        ("prompt\n", "no prompts"),
+    ],
+)
+def test_an_ambiguous_table_is_refused(tmp_path, text, said):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=said):
+        read_requests(str(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_casts_cards_presets_and_chats_as_windows_saves_them(tmp_path, encoding):
+    texts = {
+        "cast é.toml": 'preset = "p.toml"\n[characters."Zoë"]\ncard = "a card.json"\ngreeting = """One\ntwo"""\n',
+        "a card.json": '{"name": "Z",\n"description": "Поэт"}',
+        "p.toml": "top_k = 3\n",
+        "chat.json": '[\n{"role": "User", "content": "é"}]',
+    }
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, encoding, newline="\r\n")
+    (character,), arguments = read_cast(tmp_path / "cast é.toml")
+    assert character == unspool.Character("Zoë", "Поэт", "One\ntwo")
+    assert unspool.Sampler.load(arguments["preset"]).options() == {"top_k": 3}
+    assert fake_model().load_chat(tmp_path / "chat.json").messages == [{"role": "user", "content": "é"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("top_k = " + "9" * 5000, "not valid TOML"),
+        ('version = "1"', "no number"),
+        ("version = 2", "Upgrade"),
+        ('{"temp": 1, "eta_cutoff": 1%s}' % ("0" * 400), "unusable value"),
+        ("dry_multiplier = 1\ndry_allowed_length = 1e25", "dry_allowed_length must be"),
+    ],
+    ids=range(5),
+)
+def test_a_bad_preset(tmp_path, text, said):
+    (tmp_path / "p").write_text(text)
+    with pytest.raises(InputError, match=said):
+        unspool.Sampler.load(tmp_path / "p")
+
+
+@pytest.mark.parametrize("path", ["a\0b", "", None, "\ud800", "~no such user/a"])
+def test_a_bad_path(path):
+    with pytest.raises(InputError, match="path"):
+        files.read_text(path)
+
+
+def test_half_a_surrogate_pair_survives_saving_and_storing(tmp_path, home):
+    call = {"id": "\ud800", "function": {"name": "f", "arguments": "{}"}}
+    model, messages = fake_model(context=256), [{"role": "assistant", "content": "", "tool_calls": [call]}]
+    with unspool.Store() as store:
+        chat = model.chat(messages=messages, store=store)
+        chat.send("a", max_tokens=1).wait()
+        chat.save(tmp_path / "c")
+        assert model.load_chat(tmp_path / "c").messages[:1] == model.resume(store, 1).messages[:1] == messages
+
+
+def test_writing_keeps_a_files_mode_and_leaves_a_pipe_in_place(tmp_path):
+    private, pipe = tmp_path / ("a" * 250), tmp_path / "pipe"
+    private.touch(0o600)
+    files.write_text(private, "new")
+    assert (private.read_text(), stat.S_IMODE(private.stat().st_mode)) == ("new", 0o600)
+    os.mkfifo(pipe)
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        files.write_text(pipe, "through")
+        assert reader.read() == "through" and pipe.is_fifo()
+
+
+def test_the_size_limit(tmp_path):
+    (tmp_path / "a").write_bytes(b"12345")
+    assert files.read_bytes(tmp_path / "a", 5) == b"12345"
+    for path in (tmp_path / "a", "/dev/zero"):
+        with pytest.raises(InputError, match="limit"):
+            files.read_bytes(path, 4)
+
+
+@pytest.mark.parametrize("name", ["Zoë", "Анна", "Old Tom"])
+def test_a_name_that_toml_wants_quoted(tmp_path, name):
+    (tmp_path / "cast.toml").write_text(f"[characters.{name}]\n", "utf-8")
+    with pytest.raises(InputError, match="Put quotes around"):
+        read_cast(tmp_path / "cast.toml")

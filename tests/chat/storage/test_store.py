@@ -1,0 +1,105 @@
+import sqlite3
+
+import pytest
+
+import unspool
+from tests.support.fake import fake_model
+from unspool import Store
+
+
+@pytest.fixture
+def store(home):
+    with Store() as opened:
+        yield opened
+
+
+def stored(store, chat):
+    return [message.as_dict() for message in store.read(chat.id)[1].messages]
+
+
+def test_the_library_stores_only_when_asked(home):
+    fake_model().chat(recall=True).send("a", max_tokens=2).wait()
+    assert not home.exists()
+
+
+def test_the_store_follows_every_change(store):
+    chat = fake_model(context=256).chat("Rules", store=store, max_tokens=4)
+    assert store.summaries() == []
+    running = chat.send("question", max_tokens=-1)
+    assert stored(store, chat)[-1] == {"role": "user", "content": "question"}
+    running.cancel()
+    chat.edit(2, "however long it had become")
+    changes = [lambda: chat.send("b"), chat.regenerate, chat.continue_reply, lambda: chat.edit(1, "c"), chat.undo]
+    for change in [*changes, lambda: chat.pin(1), lambda: chat.send("fails", transform=lambda *_: 1 / 0)]:
+        change()
+        assert chat.messages == stored(store, chat)
+
+
+def test_resuming_takes_the_snapshot_and_removing_deletes_it(store, home):
+    chat = fake_model(context=128).chat("Rules", store=store, max_tokens=5)
+    for turn in range(10):
+        chat.send(f"turn {turn}")
+        chat.checkpoint()
+    resumed = fake_model(context=128).resume(store, chat.id)
+    assert resumed.messages == chat.messages and len(list((home / "snapshots").iterdir())) == 1
+    reply = resumed.send("more")
+    assert reply.usage.cached_tokens > 60 and len(reply.tokens) == 5
+    store.remove(chat.id)
+    assert store.summaries() == store.search("turn") == list((home / "snapshots").iterdir()) == []
+
+
+def test_two_writers_on_one_chat_lose_nothing(store):
+    model = fake_model(context=256)
+    first = model.chat(store=store, max_tokens=2)
+    first.send("shared").wait()
+    with Store() as other:
+        second = model.resume(other, first.id)
+        first.send("mine").wait()
+        with pytest.warns(unspool.UnspoolWarning, match="goes on as chat 2"):
+            second.send("yours").wait()
+    assert [stored(store, chat) for chat in (first, second)] == [first.messages, second.messages]
+
+
+def test_a_full_disk_is_reported_and_caught_up_with(store):
+    chat = fake_model(context=256).chat(store=store, max_tokens=2)
+    chat.send("first").wait()
+    store._db.execute("PRAGMA max_page_count = 1")
+    with pytest.warns(unspool.UnspoolWarning, match="disk is full"):
+        assert chat.send("long " * 20_000).tokens
+    with pytest.raises(unspool.StorageError, match="Free some space"):
+        chat.checkpoint()
+    assert len(stored(store, chat)) == 2
+    store._db.execute("PRAGMA max_page_count = 100000")
+    chat.send("last")
+    assert chat.messages == stored(store, chat)
+
+
+def test_a_newer_or_damaged_store_is_refused_and_untouched(tmp_path):
+    with sqlite3.connect(tmp_path / "newer") as db:
+        db.execute("PRAGMA user_version = 2")
+    db.close()
+    (tmp_path / "damaged").write_text("not a database" * 100)
+    for name, said in (("newer", "newer Unspool"), ("damaged", "move it away")):
+        before = (tmp_path / name).read_bytes()
+        with pytest.raises(unspool.StorageError, match=said):
+            Store(tmp_path / name)
+        assert (tmp_path / name).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    [
+        ("CATS", [0]),
+        ("кошка", [1]),
+        ("小猫", [2]),
+        ('"cat" AND (dog* -', [0]),
+        ("cat bird", []),
+        ("'\"*", []),
+        ("", []),
+    ],
+)
+def test_search(store, query, found):
+    texts = ["A cat and a dog.", "Я люблю кошек и кошку.", "我有一只小猫。"]
+    chat = fake_model(context=256).chat(messages=[{"role": "user", "content": text} for text in texts], store=store)
+    chat.respond(max_tokens=1).wait()
+    assert [position for _, position, _ in store.search(query)] == found

@@ -1,0 +1,90 @@
+import random
+
+import pytest
+
+from tests.support.fake import fake_model, last_view
+from unspool._utils.tokens import common_prefix
+
+RULES = "The rules come first.\n"
+
+
+def play(model, build, turns=30, **options):
+    """For each turn: the prompt, the reply, the tokens evaluated, and what the model last saw."""
+    lines, played = [], []
+    for turn in range(turns):
+        prompt, before = build([*lines, f"Q{turn}: why?\nA:"]), model.stats().evaluated
+        reply = model.generate(prompt, max_tokens=8, seed=turn, **options).wait()
+        lines.append(f"Q{turn}: why?\nA:{reply.text}\n")
+        played.append((prompt, reply, model.stats().evaluated - before, last_view(model)))
+    return played
+
+
+def whole(lines):
+    return RULES + "".join(lines)
+
+
+def trimmed(lines):
+    return whole(lines[-8:])
+
+
+@pytest.mark.parametrize("keep", [4, 12])
+def test_a_growing_prompt_costs_only_its_new_part_and_sees_its_own_end(keep):
+    model = fake_model(context=200)
+    for prompt, reply, evaluated, seen in play(model, whole, keep=keep)[12:]:
+        tokens = model.tokenize(prompt) + reply.tokens[:-1]
+        assert reply.usage.dropped_tokens > 0 and reply.usage.prompt_tokens == len(model.tokenize(prompt))
+        assert seen == model.detokenize(tokens[:keep] + tokens[keep + reply.usage.dropped_tokens :]) and evaluated < 32
+
+
+def test_a_client_that_trims_its_oldest_lines_is_as_quick_and_the_model_sees_just_its_prompt():
+    model = fake_model(context=256)
+    for prompt, reply, evaluated, seen in play(model, trimmed)[3:]:
+        assert (
+            seen == prompt + model.detokenize(reply.tokens[:-1]) and evaluated < 32 and not reply.usage.dropped_tokens
+        )
+
+
+def test_a_model_that_cannot_shift_recomputes_only_now_and_then():
+    model = fake_model(context=400, can_shift=False)
+    costs = [evaluated for _, _, evaluated, _ in play(model, whole, 60)[20:]]
+    assert 0 < sum(cost > 32 for cost in costs) < 7 and all(exact for _, exact in model.backend.views)
+
+
+@pytest.mark.parametrize("build", [whole, trimmed])
+def test_exact_and_reproducible_requests_take_no_shifted_cells(build):
+    model = fake_model(context=200)
+    play(model, build, 14, exact=True)
+    assert all(exact for _, exact in model.backend.views)
+    assert not any(reply.usage.cached_tokens for _, reply, _, _ in play(model, build, 14, reproducible=True))
+
+
+@pytest.mark.parametrize("build", [whole, trimmed])
+def test_a_prompt_without_the_reply_gets_what_a_fresh_model_gives(build):
+    model, fresh, lines = (
+        fake_model(context=200),
+        fake_model(context=200),
+        [f"Line {n} of the tale.\n" for n in range(14)],
+    )
+    model.generate(build(lines[:-1]), max_tokens=8).wait()
+    ours, theirs = (one.generate(build(lines), max_tokens=8, seed=1).wait() for one in (model, fresh))
+    assert (ours.text, ours.usage.dropped_tokens) == (theirs.text, theirs.usage.dropped_tokens)
+    assert model.backend.views[-1] == fresh.backend.views[-1]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_however_a_client_grows_trims_and_retries_the_model_sees_its_prompt_less_what_is_reported(seed):
+    chance, model, lines = random.Random(seed), fake_model(context=160, can_shift=seed > 0), []
+    for turn in range(60):
+        if chance.random() < 0.4:
+            start = chance.randrange(3)
+            del lines[start : start + chance.randint(1, 4)]
+        lines.append(f"Q{turn}: {'why? ' * chance.randint(1, 5)}\nA:")
+        for _ in range(chance.choice([1, 1, 2])):
+            keep = chance.choice([4, 4, 4, 30])
+            reply = model.generate(whole(lines), max_tokens=chance.choice([1, 8, 40]), keep=keep, seed=turn)
+            everything, dropped = model.tokenize(whole(lines)) + reply.tokens[:-1], reply.usage.dropped_tokens
+            seen = model.backend.views[-1][0]
+            cut = common_prefix(seen, everything)
+            assert seen == everything[:cut] + everything[cut + dropped :] and cut >= min(keep, len(seen))
+        lines[-1] += reply.text + "\n"
+    assert seed == 0 or not all(exact for _, exact in model.backend.views)
