@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 import unspool
-from unspool.hub.names import Name
+from unspool.hub.names import ModelName
 
 # English that every Python has: the language reference, without its grammar and examples.
 PROSE = [
@@ -25,7 +25,7 @@ SAMPLING = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 @dataclass(frozen=True)
 class Setup:
-    name: Name
+    name: ModelName
     path: Path
     threads: int
     llama_server: str | None

@@ -9,7 +9,7 @@ from benchmarks.common import SAMPLING, seconds, sooner
 from unspool.backends.base import Chunk
 from unspool.backends.llamacpp.native import lib
 from unspool.sampling import Sampler
-from unspool.sampling.chain import Chain
+from unspool.sampling.chain import SamplerChain
 
 _SIZE = 151_936
 _ENTRY = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
@@ -18,7 +18,7 @@ _ENTRY = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 def _rows(model, count):
     """The model's real logits, padded to the size with more of its own unlikelier half."""
     tokens = model.tokenize("It was a bright morning, and the old town was slowly waking up. Nobody had noticed that")
-    rows = model.runtime.engine.call(lambda core: core.backend.forward([Chunk(0, tokens, 0, len(tokens))])[0].copy())
+    rows = model.client.engine.call(lambda core: core.backend.forward([Chunk(0, tokens, 0, len(tokens))])[0].copy())
     chance = np.random.default_rng(0)
     return [
         chance.permutation(np.r_[r, chance.choice(r[r < np.median(r)], max(0, _SIZE - len(r)))]) for r in rows[-count:]
@@ -27,10 +27,10 @@ def _rows(model, count):
 
 def chains(setup):
     with setup.load() as model:
-        rows, tokenizer = _rows(model, setup.size(16, 2)), model.runtime.tokenizer
+        rows, tokenizer = _rows(model, setup.size(16, 2)), model.client.tokenizer
     workloads = [("the default chain", SAMPLING, 1), ("top-p 0.95 without top-k", {"top_p": 0.95}, 5)]
     for workload, options, target in workloads:
-        ours = Chain(Sampler.from_options(**options), tokenizer, [1], seed=1, ends=frozenset())
+        ours = SamplerChain(Sampler.from_options(**options), tokenizer, [1], seed=1, eog_ids=frozenset())
         theirs = lib.llama_sampler_chain_init(lib.llama_sampler_chain_default_params())
         steps = {"top_k": (), "top_p": (1,), "min_p": (1,), "temperature": ()}
         for name in (name for name in steps if name in options):

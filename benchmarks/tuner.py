@@ -6,7 +6,7 @@ from unittest import mock
 from benchmarks import peers
 from benchmarks.common import duration, row, seconds, sooner, words
 from unspool.tuning import tune
-from unspool.tuning.evaluation.generators import Local
+from unspool.tuning.evaluation.generators import LocalGenerator
 
 _FIVE = ["temperature", "top_k", "top_p", "min_p", "repeat_penalty"]
 
@@ -15,14 +15,14 @@ def generation(setup):
     trials, length, count = setup.size((16, 500, 64), (2, 40, 4))
     with setup.load() as model:
         prompt, reference = words(model, length), words(model, count, 60)
-    spent, write = [], Local.write
+    spent, write = [], LocalGenerator.write
 
     def timed(self, orders):
         outputs = []
         spent.append(seconds(lambda: outputs.extend(write(self, orders))))
         return outputs
 
-    with tempfile.TemporaryDirectory() as out, mock.patch.object(Local, "write", timed):
+    with tempfile.TemporaryDirectory() as out, mock.patch.object(LocalGenerator, "write", timed):
         sizes = {
             "trials": trials,
             "max_tokens": count,

@@ -21,7 +21,7 @@ from unspool.backends.llamacpp.header import read_header
 from unspool.chat.room.cast import read_cast
 from unspool.cli.prompts import read_requests
 from unspool.cli.repl import slash
-from unspool.cli.repl.loop import Dialogue
+from unspool.cli.repl.loop import Repl
 from unspool.hub import convert
 from unspool.sampling.presets import importing, toml
 from unspool.server.app import create_app
@@ -183,7 +183,7 @@ def test_slash_commands(fuzz, model, tmp_path, monkeypatch):
     def use(path):
         chat = model.chat(messages=[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}])
         if command := slash.parse(path.read_bytes().decode(errors="replace")):
-            slash.run(Dialogue(model, chat), *command)
+            slash.run(Repl(model, chat), *command)
             chat.send("a", max_tokens=2).wait()
 
     monkeypatch.chdir(tmp_path)

@@ -31,7 +31,7 @@ def test_a_mixed_workload(tiny_gguf, size, kind, tmp_path):
     with unspool.load(
         path, context=96, cache_tokens=200, max_sequences=5, threads=1, flash_attention=kind != "unfused"
     ) as model:
-        core = model.runtime.engine._core
+        core = model.client.engine._core
         step = core.step
 
         def checked_step():

@@ -26,7 +26,7 @@ BACKENDS = ["llama.cpp", "transformers"]
 
 def watch(model):
     """Record what the backend holds, by following the calls that the engine makes."""
-    core, views = model.runtime.engine._core, []
+    core, views = model.client.engine._core, []
     forward = core.backend.forward
 
     def recording(chunks):
@@ -123,7 +123,7 @@ def reference(fetched):
 def test_conversion_keeps_the_distributions(fetched, reference, tag, limit):
     with unspool.load(fetched(f"HuggingFaceTB/SmolLM2-135M-Instruct:{tag}"), context=256) as model:
         tokens = model.tokenize(TEXT + Path(unspool.errors.__file__).read_text())[:200]
-        ours = model.runtime.engine.call(
+        ours = model.client.engine.call(
             lambda core: log_softmax(core.backend.forward([Chunk(0, tokens, 0, 200)])[0], -1)
         )
     theirs = tiny.logprobs(reference, tokens)
@@ -200,7 +200,7 @@ def picture(colour, form="PNG"):
 def test_smolvlm_names_colours_before_and_after_the_window_slides(fetched, tmp_path):
     question = "What colour is this picture?"
     with unspool.load("HuggingFaceTB/SmolVLM-256M-Instruct", context=384, image_tokens=64, batch_size=50) as model:
-        vision, chat = model.runtime.engine._core.backend.vision, model.chat(temperature=0, max_tokens=12)
+        vision, chat = model.client.engine._core.backend.vision, model.chat(temperature=0, max_tokens=12)
         assert "red" in chat.send(question, images=[picture("red")]).text.lower()
         encodings = vision.encodings
         assert "red" in chat.regenerate(reproducible=True).text.lower() and vision.encodings == encodings

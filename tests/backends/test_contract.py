@@ -120,5 +120,5 @@ def test_shifting_renumbers(backend, through_a_save):
 def test_the_tokenizer_loses_nothing(backend, text):
     tokenizer = backend.tokenizer
     assert tokenizer.decode(tokenizer.encode(text)) == tokenizer.decode(tokenizer.encode_text(text)) == text
-    assert not tokenizer.controls & set(tokenizer.encode_text(text))
-    assert tokenizer.encode(text).count(tokenizer.end) == text.count("</s>")
+    assert not tokenizer.control_ids & set(tokenizer.encode_text(text))
+    assert tokenizer.encode(text).count(tokenizer.eos_id) == text.count("</s>")

@@ -9,10 +9,10 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from tests.support.fake import FakeBackend, checksum
 from unspool._utils.tokens import common_prefix
-from unspool.engine.core import Core
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.core import EngineCore
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.sequence import Job, Sequence
-from unspool.engine.window import Part, Window
+from unspool.engine.window import Segment, Window
 
 CONTEXT = 48
 
@@ -36,7 +36,7 @@ class Probe(Job):
         assert logits[-1][0] == checksum(tokens) % 2**20 and len(tokens) < CONTEXT
         assert tokens[: len(self.head)] == self.head
         assert len(tokens) + sequence.window.dropped == len(self.full[sequence])
-        flowing = tokens[sequence.window.flow_start :]
+        flowing = tokens[sequence.window.tail_start :]
         assert flowing == self.full[sequence][len(self.full[sequence]) - len(flowing) :]
         if self.exact or (self.fresh and not sequence.window.dropped):
             assert all(cell.exact for cell in self.backend.sequences[sequence.slot.id])
@@ -76,10 +76,10 @@ class Engine(RuleBasedStateMachine):
             fingerprint, context=CONTEXT, cache_tokens=cells, max_sequences=ids, batch_size=batch,
             can_shift=kind == "shift", recurrent=kind == "recurrent",
         )  # fmt: skip
-        self.core, self.jobs = Core(self.backend, parking), []
+        self.core, self.jobs = EngineCore(self.backend, parking), []
 
     def add(self, job):
-        job.wanted_again = len(self.jobs) % 2 == 0
+        job.retain = len(self.jobs) % 2 == 0
         self.jobs.append(job)
         self.core.scheduler.jobs.append(job)
 
@@ -92,8 +92,8 @@ class Engine(RuleBasedStateMachine):
     )
     def submit(self, shared, tail, turns, script, mode):
         tokens = [token % 7 for token in range(shared)] + tail
-        middle = [Part(5, index == 1) for index in range((len(tokens) - 4) // 5)] if turns else []
-        job = Probe(tokens, Window((Part(4, True), *middle)), Owner(), script, self.backend)
+        middle = [Segment(5, index == 1) for index in range((len(tokens) - 4) // 5)] if turns else []
+        job = Probe(tokens, Window((Segment(4, True), *middle)), CacheScope(), script, self.backend)
         job.exact, job.alone = mode == "exact", job.first.owner.family if mode == "alone" else None
         self.add(job)
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 import unspool
 from tests.support.fake import fake_model
-from unspool.engine.window import Part, Window, slide
+from unspool.engine.window import Segment, Window, slide
 
 
 @given(
@@ -14,7 +14,7 @@ from unspool.engine.window import Part, Window, slide
     st.booleans(),
 )
 def test_sliding_keeps_what_is_pinned_and_drops_the_oldest_whole(parts, flow, room, shift):
-    window = Window(tuple(Part(*part) for part in parts))
+    window = Window(tuple(Segment(*part) for part in parts))
     labels = [index for index, part in enumerate(window.parts) for _ in range(part.length)] + list(
         range(100, 100 + flow)
     )

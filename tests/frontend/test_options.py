@@ -87,7 +87,7 @@ def test_a_bad_prompt_is_refused_at_once(prompt):
 
 
 def test_prompts_and_start_tokens():
-    model = fake_model(tokenizer=FakeTokenizer(adds_start=True, adds_space=True))
+    model = fake_model(tokenizer=FakeTokenizer(adds_bos=True, adds_space=True))
     assert model.tokenize("<s>a").count(START) == model.tokenize("a").count(START) == 1
     assert model.detokenize(model.tokenize(" a é")) == " a é"
     assert END in model.tokenize("</s>") and END not in model.tokenize("</s>", special=False)

@@ -49,7 +49,7 @@ def test_sentencepiece(tmp_path, home, vocabulary, backend):
         script = iter(model.tokenize("the slot", add_start=False))
         reply = model.generate("a", transform=lambda *_: next(script, unspool.sampling.END))
         assert "".join(reply) == " the slot"
-        tokenizer = model.runtime.tokenizer
+        tokenizer = model.client.tokenizer
         assert tokenizer.decode(tokenizer.encode_text("a</s>b", after="x")) == "a</s>b"
 
 

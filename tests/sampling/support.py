@@ -5,7 +5,7 @@ import numpy as np
 from tests.support.fake import FakeTokenizer
 from unspool.backends.llamacpp.native import lib
 from unspool.sampling import Sampler
-from unspool.sampling.chain import Chain
+from unspool.sampling.chain import SamplerChain
 
 ENTRY = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
@@ -18,7 +18,9 @@ def tokenizer_of(size):
 
 
 def chain_of(*stages, size, history=(1,), seed=0, **arguments):
-    return Chain(Sampler(*stages), tokenizer_of(size), list(history), seed=seed, ends=frozenset(), **arguments)
+    return SamplerChain(
+        Sampler(*stages), tokenizer_of(size), list(history), seed=seed, eog_ids=frozenset(), **arguments
+    )
 
 
 def left_by(stage, logits, history=(1,)):

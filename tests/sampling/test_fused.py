@@ -9,7 +9,7 @@ import unspool
 from tests.kernels.support import new_session
 from tests.sampling.support import chain_of, random_logits, tokenizer_of
 from unspool.sampling import LogitBias, MinP, Mirostat, RepetitionPenalty, Sampler, Temperature, TopK, TopP, Typical
-from unspool.sampling.chain import Chain, NothingLeft
+from unspool.sampling.chain import AllTokensMasked, SamplerChain
 from unspool.sampling.fused import fuse
 
 DEFAULT = TopK(40), TopP(0.95), MinP(0.05), Temperature(0.8)
@@ -49,8 +49,10 @@ def test_every_combination_draws_the_same_tokens():
 )
 def test_other_stages_and_ignored_ends_come_first(before):
     for logits in random_logits():
-        ends = frozenset(np.argsort(logits)[-3:].tolist())
-        chain = Chain(Sampler(*before, *DEFAULT), tokenizer_of(len(logits)), [1], seed=7, ends=ends, ignore_ends=True)
+        eog_ids = frozenset(np.argsort(logits)[-3:].tolist())
+        chain = SamplerChain(
+            Sampler(*before, *DEFAULT), tokenizer_of(len(logits)), [1], seed=7, eog_ids=eog_ids, ignore_eos=True
+        )
         assert chain._fused.count == len(DEFAULT)
         assert_same_draws(chain, logits, 12)
 
@@ -75,6 +77,6 @@ def test_broken_logits_are_reported(bad, at):
 
 def test_leaving_nothing_is_reported():
     logits = np.where(np.arange(300) == 2, 0, -np.inf).astype(np.float32)
-    chain = Chain(Sampler(*DEFAULT), tokenizer_of(300), [1], seed=0, ends=frozenset([2]), ignore_ends=True)
-    with pytest.raises(NothingLeft, match="ignore_eos"):
+    chain = SamplerChain(Sampler(*DEFAULT), tokenizer_of(300), [1], seed=0, eog_ids=frozenset([2]), ignore_eos=True)
+    with pytest.raises(AllTokensMasked, match="ignore_eos"):
         chain.pick(logits, traced=False)

@@ -24,14 +24,14 @@ WORDS = [" the", " cat", "cat", " Cat", "ca", "at", "Hello", "user", "assistant"
 class FakeTokenizer(Tokenizer):
     """One token a byte, some words, and the longest match wins."""
 
-    def __init__(self, adds_start=False, adds_space=False, extra=()):
+    def __init__(self, adds_bos=False, adds_space=False, extra=()):
         self.table = [bytes([byte]) for byte in range(256)] + [text.encode() for text in [*SPECIAL, *WORDS, *extra]]
         self.ids = {piece: token for token, piece in enumerate(self.table)}
         self.size = len(self.table)
-        self.start, self.end, self.adds_start = START, END, adds_start
-        self.ends = frozenset({END, IM_END})
-        self.controls = frozenset(range(256, 260))
-        self.markers = {text: self.ids[text.encode()] for text in [*SPECIAL, *extra]}
+        self.bos_id, self.eos_id, self.adds_bos = START, END, adds_bos
+        self.eog_ids = frozenset({END, IM_END})
+        self.control_ids = frozenset(range(256, 260))
+        self.added_tokens = {text: self.ids[text.encode()] for text in [*SPECIAL, *extra]}
         self._space = adds_space
         self._pattern = re.compile(f"{any_of([*SPECIAL, *WORDS, *extra])}|.".encode(), re.DOTALL)
 
@@ -118,7 +118,7 @@ class FakeBackend(Backend):
             for left, token in zip(range(len(chunk.tokens), 0, -1), chunk.tokens, strict=True):
                 cells.append(Cell(token, len(cells), exact))
                 tokens.append(token)
-                if left <= chunk.outputs:
+                if left <= chunk.num_logits:
                     self.views.append((tokens.copy(), exact))
                     rows.append(self.logits(tokens, self.tokenizer.size))
             results.append(np.array(rows, np.float32).reshape(-1, self.tokenizer.size))

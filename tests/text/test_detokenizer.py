@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from tests.support.fake import FakeTokenizer, fake_model, saying
 from unspool.text import reasoning
-from unspool.text.detokenizer import TextStream
+from unspool.text.detokenizer import Detokenizer
 
 letters = st.text("abé🦙", max_size=30)
 
@@ -16,7 +16,7 @@ def in_pieces(data, cuts):
 
 @given(letters, st.lists(st.integers(0, 200), max_size=40), st.text("abé🦙", min_size=1, max_size=4))
 def test_text_ends_before_the_stop_however_it_is_split(text, cuts, stop):
-    stream = TextStream([stop])
+    stream = Detokenizer([stop])
     for piece in in_pieces(text.encode(), cuts):
         stream.push(piece)
     stream.finish()
@@ -50,6 +50,6 @@ def test_stop_strings(said, shown):
     ],
 )
 def test_reasoning_comes_apart_however_it_is_split(opening, text, thought, answer, cuts):
-    splitter = reasoning.Splitter(opening)
+    splitter = reasoning.ReasoningParser(opening)
     shown = "".join(map(splitter.push, in_pieces(text, cuts))) + splitter.finish()
     assert (splitter.reasoning, shown) == (thought, answer)

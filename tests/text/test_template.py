@@ -70,7 +70,7 @@ def test_a_strict_template_gets_alternating_roles():
 @pytest.mark.parametrize("adds_space", [False, True])
 @pytest.mark.parametrize("template", [CHATML, STRICT, IGNORES_SYSTEM, SYSTEM_LAST, PARTS, None])
 def test_every_view_of_a_sliding_chat_is_what_the_template_would_write(template, adds_space):
-    tokenizer = FakeTokenizer(adds_start=True, adds_space=adds_space)
+    tokenizer = FakeTokenizer(adds_bos=True, adds_space=adds_space)
     model = fake_model(template=template, context=128, tokenizer=tokenizer)
     chat = model.chat("Rules", max_tokens=1, logit_bias={32: -99})
     for turn in range(30):

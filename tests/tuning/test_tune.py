@@ -240,7 +240,7 @@ def test_an_endpoint(tmp_path, no_report):
 
 
 def test_an_endpoint_is_retried_and_then_given_up(tmp_path, monkeypatch, no_report):
-    monkeypatch.setattr(generators.Endpoint, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(generators.EndpointGenerator, "FIRST_PAUSE", 0.001)
     troubles = [503, 429, "hang"]
 
     class Flaky(BaseHTTPRequestHandler):

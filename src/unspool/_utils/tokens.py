@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 
-def spelt(tokens: Iterable[int]) -> str:
+def as_string(tokens: Iterable[int]) -> str:
     """One character a token, since Python searches strings quickly."""
     return "".join([chr(token) if 0 <= token < 0x110000 else "\0" for token in tokens])
 

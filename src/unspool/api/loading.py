@@ -44,7 +44,7 @@ def load(source: Any = None, *, tokenizer: Any = None, **options: Any) -> Model:
     return Model(backend, defaults, template, ":".join(map(str, filter(None, name or ()))), small)
 
 
-def _open(name: names.Name, settings: Settings) -> Backend:
+def _open(name: names.ModelName, settings: Settings) -> Backend:
     return _open_gguf(name, settings) if settings.backend == "llama.cpp" else _open_folder(name, settings)
 
 
@@ -66,14 +66,14 @@ def _draft_model(settings: Settings, target: Backend) -> Backend | None:
     return small
 
 
-def _open_gguf(name: names.Name, settings: Settings) -> Backend:
+def _open_gguf(name: names.ModelName, settings: Settings) -> Backend:
     found = resolve.gguf_for(name)
     from unspool.backends.llamacpp.loader import open_gguf
 
     return open_gguf(found.path, settings, found.projector)
 
 
-def _open_folder(name: names.Name, settings: Settings) -> Backend:
+def _open_folder(name: names.ModelName, settings: Settings) -> Backend:
     extras.require("transformers", "The transformers backend")
     folder = resolve.folder_for(name, code=settings.trust_remote_code)
     config = kinds.read_settings(folder / "config.json")

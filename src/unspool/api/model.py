@@ -19,7 +19,7 @@ from unspool.chat.storage.store import Store
 from unspool.engine.thread import Stats
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
-from unspool.frontend.client import Runtime
+from unspool.frontend.client import EngineClient
 from unspool.frontend.reply import Reply
 
 Text = str | Iterable[int]
@@ -38,9 +38,9 @@ class Model:
     ) -> None:
         self.name = name or str(backend.info.path)
         """What to give `load` to get it again."""
-        self.runtime = Runtime(backend, defaults or {}, template, draft_model)
+        self.client = EngineClient(backend, defaults or {}, template, draft_model)
         self._bookmarks = Bookmarks()
-        self._sequels = Sequels(self.runtime)
+        self._sequels = Sequels(self.client)
 
     def __enter__(self) -> Self:
         return self
@@ -53,11 +53,11 @@ class Model:
 
     def close(self) -> None:
         """Cancel the running replies, and free the model's memory."""
-        self.runtime.engine.close()
+        self.client.engine.close()
 
     @property
     def info(self) -> Info:
-        return self.runtime.info
+        return self.client.info
 
     @property
     def path(self) -> Path:
@@ -70,23 +70,23 @@ class Model:
 
     @property
     def vocabulary_size(self) -> int:
-        return self.runtime.tokenizer.size
+        return self.client.tokenizer.size
 
     def stats(self) -> Stats:
-        return self.runtime.engine.stats()
+        return self.client.engine.stats()
 
     def tokenize(self, text: str, *, add_start: bool = True, special: bool = True) -> list[int]:
         """The ids that `generate` would use for `text`. Without `special`, special tokens stay text."""
-        self.runtime.engine.check_open()
-        tokenizer = self.runtime.tokenizer
+        self.client.engine.check_open()
+        tokenizer = self.client.tokenizer
         tokens = (tokenizer.encode if special else tokenizer.encode_text)(checked_text(text, "What is tokenized"))
-        return self.runtime.with_start(tokens) if add_start else tokens
+        return self.client.with_bos(tokens) if add_start else tokens
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The inverse of `tokenize`: a start token that it added, and the space that came with that, are left out."""
-        self.runtime.engine.check_open()
-        tokenizer, ids = self.runtime.tokenizer, self.runtime.token_ids(tokens)
-        if tokenizer.adds_start and ids[:1] == [tokenizer.start]:
+        self.client.engine.check_open()
+        tokenizer, ids = self.client.tokenizer, self.client.token_ids(tokens)
+        if tokenizer.adds_bos and ids[:1] == [tokenizer.bos_id]:
             return tokenizer.decode(ids[1:]).removeprefix(" " * tokenizer.adds_space)
         return tokenizer.decode(ids)
 
@@ -98,19 +98,19 @@ class Model:
         """Start one reply for each prompt. If any is refused, none starts."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("generate_many takes a list of prompts. For one prompt, use generate.")
-        runtime = self.runtime
-        chosen = runtime.options(request_options.checked(options))
-        started = [(runtime.plain_prompt(prompt, chosen), runtime.new_reply(chosen)) for prompt in prompts]
-        runtime.engine.submit([self._sequels.job(prompt, chosen, reply) for prompt, reply in started])
+        client = self.client
+        chosen = client.options(request_options.checked(options))
+        started = [(client.plain_prompt(prompt, chosen), client.new_reply(chosen)) for prompt in prompts]
+        client.engine.submit([self._sequels.job(prompt, chosen, reply) for prompt, reply in started])
         return [reply for _, reply in started]
 
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
         """The log-probability of each token of `text`, of any length, when it follows `after`."""
-        runtime = self.runtime
-        prompt = runtime.plain_prompt(after, runtime.options({"overflow": "slide"}))
-        lead = after if isinstance(after, str) else runtime.tokenizer.decode(prompt.tokens[-8:])
-        tokens = runtime.tokenizer.encode(text, lead) if isinstance(text, str) else runtime.token_ids(text)
-        return runtime.score(prompt, tokens, exact=exact)[0]
+        client = self.client
+        prompt = client.plain_prompt(after, client.options({"overflow": "slide"}))
+        lead = after if isinstance(after, str) else client.tokenizer.decode(prompt.tokens[-8:])
+        tokens = client.tokenizer.encode(text, lead) if isinstance(text, str) else client.token_ids(text)
+        return client.score(prompt, tokens, exact=exact)[0]
 
     def chat(
         self,
@@ -135,7 +135,7 @@ class Model:
             rest = history[1:] if history and history[0].role == "system" else history
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
         settings = {"template_options": template_options or {}, "recall": recall, **({"tools": tools} if tools else {})}
-        chat = Chat(self.runtime, self._bookmarks, history, settings, request_options.checked(options))
+        chat = Chat(self.client, self._bookmarks, history, settings, request_options.checked(options))
         return chat.attach(self._journal(store), resumed=False)
 
     def room(
@@ -165,7 +165,7 @@ class Model:
             if key in layer
         }
         defaults = request_options.over(request_options.checked(from_file), request_options.checked(options))
-        room = Room(self.runtime, cast, [], settings, defaults, **own)
+        room = Room(self.client, cast, [], settings, defaults, **own)
         room.attach(self._journal(store), resumed=False)
         for character in cast:
             if character.greeting:
@@ -195,7 +195,7 @@ class Model:
     def _journal(self, store: Store | None) -> Journal | None:
         return None if store is None else Journal(store, self.name)
 
-    def _reopen(self, found: saved.Saved, journal: Journal | None, options: dict[str, Any]) -> Chat | Room:
+    def _reopen(self, found: saved.SavedChat, journal: Journal | None, options: dict[str, Any]) -> Chat | Room:
         settings = found.settings | {key: options.pop(key) for key in ("template_options", "recall") if key in options}
         journal = self._journal(options.pop("store", None)) or journal
         own = {key: options.pop(key) for key in ("order", "user", "scenario") if key in options and "room" in settings}
@@ -203,7 +203,7 @@ class Model:
             saved.checked_options(settings.pop("options", {})), request_options.checked(options)
         )
         if "room" not in settings:
-            return Chat(self.runtime, self._bookmarks, found.messages, settings, defaults).attach(journal, resumed=True)
+            return Chat(self.client, self._bookmarks, found.messages, settings, defaults).attach(journal, resumed=True)
         cast, arguments = saved_arguments(settings.pop("room"))
-        room = Room(self.runtime, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
+        room = Room(self.client, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
         return room.attach(journal, resumed=True)

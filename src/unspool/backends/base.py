@@ -49,7 +49,7 @@ class Chunk(NamedTuple):
     sequence: int
     tokens: Sequence[int]
     start: int
-    outputs: int
+    num_logits: int
     """How many of the last tokens need logits."""
 
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 
 from unspool.errors import InputError
 
@@ -33,15 +34,24 @@ class Tokenizer(ABC):
     """Text to ids and back. Safe from any thread."""
 
     size: int
-    start: int | None
-    adds_start: bool
-    end: int | None
-    ends: frozenset[int]
-    """Tokens that end a reply."""
-    markers: dict[str, int]
+    bos_id: int | None
+    adds_bos: bool
+    """Whether a prompt should start with the BOS token."""
+    eos_id: int | None
+    eog_ids: frozenset[int]
+    """End-of-generation tokens: EOS, end of turn, and the like."""
+    added_tokens: dict[str, int]
     """Tokens that are matched whole, before the text is split into words."""
-    controls: frozenset[int]
-    """The markers that give structure and are not text."""
+    control_ids: frozenset[int]
+    """The added tokens that give structure and are not text."""
+
+    # Other names for the above, which users' stages reach through `Step.tokenizer`.
+    start = property(attrgetter("bos_id"))
+    adds_start = property(attrgetter("adds_bos"))
+    end = property(attrgetter("eos_id"))
+    ends = property(attrgetter("eog_ids"))
+    markers = property(attrgetter("added_tokens"))
+    controls = property(attrgetter("control_ids"))
 
     @abstractmethod
     def piece(self, token: int) -> bytes:
@@ -49,22 +59,22 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
-        """Ids for a short text, with markers parsed and no start token added."""
+        """Ids for a short text, with special tokens parsed and no BOS token added."""
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:
-        return re.compile(any_of(text for text, token in self.markers.items() if token in self.controls))
+        return re.compile(any_of(text for text, token in self.added_tokens.items() if token in self.control_ids))
 
     @cached_property
     def _inside_control(self) -> re.Pattern[str]:
-        return inside(text for text, token in self.markers.items() if token in self.controls)
+        return inside(text for text, token in self.added_tokens.items() if token in self.control_ids)
 
     @cached_property
     def adds_space(self) -> bool:
         return self.decode(self._encode("a")).startswith(" ")
 
     def encode(self, text: str, after: str = "") -> list[int]:
-        """Ids for `text`, with markers parsed and no start token added.
+        """Ids for `text`, with special tokens parsed and no BOS token added.
 
         `after` is the text just before, which decides whether a leading space is added or swallowed.
         No token spans the two.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from unspool.chat.message import Message
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.kv_cache.manager import CacheScope
 
 _MOST = 1024
 
@@ -16,7 +16,7 @@ _MOST = 1024
 class Bookmark:
     """Where a conversation stood after one of its replies."""
 
-    owner: Owner
+    owner: CacheScope
     in_view: tuple[Message, ...]
     """After the system prompt."""
     left_behind: int
@@ -38,7 +38,7 @@ def _essence(message: Message) -> tuple[Any, ...]:
 class Bookmarks:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._marks: OrderedDict[tuple[int, Owner], Bookmark] = OrderedDict()
+        self._marks: OrderedDict[tuple[int, CacheScope], Bookmark] = OrderedDict()
 
     @staticmethod
     def _key(system: Sequence[Message], talk: Sequence[Message]) -> int:

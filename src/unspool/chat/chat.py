@@ -5,15 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 from unspool.chat.bookmarks import Bookmark, Bookmarks
-from unspool.chat.conversation import Conversation, Turn
+from unspool.chat.conversation import Conversation, TurnRequest
 from unspool.chat.message import Message, checked_text, parse_images
 from unspool.chat.prompt.planner import View
-from unspool.chat.prompt.renderer import Typesetter
+from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.queue import Preparation
 from unspool.chat.storage import saved
-from unspool.chat.tools.toolbox import Toolbox
+from unspool.chat.tools.toolbox import ToolSet
 from unspool.errors import InputError, OptionError
-from unspool.frontend.client import Prompt, Runtime
+from unspool.frontend.client import EngineClient, Prompt
 from unspool.frontend.options import CONSTRAINTS, Options
 from unspool.frontend.reply import Reply
 
@@ -23,24 +23,24 @@ class Chat(Conversation):
 
     def __init__(
         self,
-        runtime: Runtime,
+        client: EngineClient,
         bookmarks: Bookmarks,
         history: list[Message],
         settings: Mapping[str, Any],
         defaults: Mapping[str, Any],
     ) -> None:
-        super().__init__(runtime, history, settings, defaults)
+        super().__init__(client, history, settings, defaults)
         self._bookmarks = bookmarks
-        self._tools = Toolbox(settings["tools"], runtime.template, runtime.tokenizer) if settings.get("tools") else None
-        typesetter = Typesetter(runtime, settings.get("template_options", {}), tools=self._tools)
-        self._views[""] = View(runtime, typesetter)
-        if not runtime.options(defaults).reproducible:
+        self._tools = ToolSet(settings["tools"], client.template, client.tokenizer) if settings.get("tools") else None
+        renderer = PromptRenderer(client, settings.get("template_options", {}), tools=self._tools)
+        self._views[""] = View(client, renderer)
+        if not client.options(defaults).reproducible:
             self._recognise()
 
     def send(self, text: str, *, images: Iterable[Any] = (), **options: Any) -> Reply:
         """Add the user's message and start the reply, after any that is still running."""
         message = Message("user", checked_text(text, "A message"), images=parse_images(images, from_files=True))
-        return self._take_turn(lambda: Turn(len(self._history), [message]), options)
+        return self._take_turn(lambda: TurnRequest(len(self._history), [message]), options)
 
     def prepare(self, text: str = "") -> Preparation:
         """Evaluate a message as far as it has been typed, and make room for it, while the engine is idle.
@@ -48,16 +48,16 @@ class Chat(Conversation):
         Returns at once. Call it as often as the text changes; `send` then has almost nothing left to do.
         """
         message = Message("user", checked_text(text, "A message"))
-        return self._prepare(lambda: [Turn(len(self._history), [message])])
+        return self._prepare(lambda: [TurnRequest(len(self._history), [message])])
 
     def respond(self, **options: Any) -> Reply:
         """Reply to the history as it stands."""
-        return self._take_turn(lambda: Turn(len(self._history)), options)
+        return self._take_turn(lambda: TurnRequest(len(self._history)), options)
 
     def send_results(self, results: Mapping[str, Any], **options: Any) -> Reply:
         """Answer the last reply's tool calls, by their ids, and start the next reply. Values become JSON."""
 
-        def turn() -> Turn:
+        def turn() -> TurnRequest:
             calls = (self._history[-1].extra or {}).get("tool_calls", []) if self._history else []
             if not calls or {call["id"] for call in calls} != set(results):
                 raise InputError(
@@ -68,13 +68,13 @@ class Chat(Conversation):
                 Message("tool", texts[call["id"]], extra={"tool_call_id": call["id"], "name": call["function"]["name"]})
                 for call in calls
             ]
-            return Turn(len(self._history), answers)
+            return TurnRequest(len(self._history), answers)
 
         return self._take_turn(turn, options)
 
     def regenerate(self, **options: Any) -> Reply:
         """Replace the last reply with a new one."""
-        return self._take_turn(lambda: Turn(self._last(("user", "tool"), "regenerate") + 1), options)
+        return self._take_turn(lambda: TurnRequest(self._last(("user", "tool"), "regenerate") + 1), options)
 
     def undo(self) -> list[dict[str, Any]]:
         """Remove the user's last message and all after it, and return them."""
@@ -87,7 +87,7 @@ class Chat(Conversation):
                 return index
         raise InputError(f"There is nothing to {action}: no message has been sent yet.")
 
-    def _options(self, turn: Turn | None, given: Mapping[str, Any]) -> Options:
+    def _options(self, turn: TurnRequest | None, given: Mapping[str, Any]) -> Options:
         options = super()._options(turn, given)
         if self._tools is None:
             if options.tool_choice not in ("auto", "none"):
@@ -99,7 +99,7 @@ class Chat(Conversation):
         grammar = self._tools.grammar(options.tool_choice, several=options.parallel_tool_calls)
         return options if grammar is None else replace(options, grammar=grammar)
 
-    def _refine(self, prompt: Prompt, turn: Turn, options: Options) -> Prompt:
+    def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
         calling = self._tools is not None and options.tool_choice != "none" and options.json_schema is None
         return replace(prompt, tools=self._tools.format) if self._tools and calling else prompt
 
@@ -142,5 +142,5 @@ class Chat(Conversation):
         if view.seen - first == bookmark.left_behind:
             view.dropped = bookmark.dropped
         elif view.seen > first:
-            layout = view.typesetter.lay_out(history[: view.seen + 1])
+            layout = view.renderer.render(history[: view.seen + 1])
             view.dropped = layout.starts.get(view.seen, 0) - layout.starts.get(first, 0)

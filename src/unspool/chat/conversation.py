@@ -15,11 +15,11 @@ from unspool.chat.queue import Commit, Preparation
 from unspool.chat.storage import resuming, saved
 from unspool.chat.storage.journal import Journal
 from unspool.engine.jobs.branch import Choice
-from unspool.engine.jobs.generation import Outcome
-from unspool.engine.window import Part, require_room
+from unspool.engine.jobs.generation import GenerationResult
+from unspool.engine.window import Segment, require_room
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
-from unspool.frontend.client import Prompt, Runtime
+from unspool.frontend.client import EngineClient, Prompt
 from unspool.frontend.options import CONSTRAINTS, Options
 from unspool.frontend.reply import Reply
 from unspool.text import reasoning
@@ -28,7 +28,7 @@ _ROOM_AHEAD = 128  # tokens that idle work keeps free for the rest of a message,
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnRequest:
     """A reply to come: it follows the first `kept` messages of the history, then those `added`."""
 
     kept: int
@@ -42,10 +42,10 @@ class Conversation(History):
     """A reply enters the history when it ends, cancelled or not. One that fails leaves the history as it was."""
 
     def __init__(
-        self, runtime: Runtime, history: list[Message], settings: Mapping[str, Any], defaults: Mapping[str, Any]
+        self, client: EngineClient, history: list[Message], settings: Mapping[str, Any], defaults: Mapping[str, Any]
     ) -> None:
-        runtime.options(defaults)
-        super().__init__(runtime, history, settings)
+        client.options(defaults)
+        super().__init__(client, history, settings)
         self._defaults = dict(defaults)
 
     @property
@@ -58,17 +58,17 @@ class Conversation(History):
         with self._queue.settled():
             view = self._views[self._speaker]
             if not view.used and self._history:
-                turn = Turn(len(self._history), speaker=self._speaker)
+                turn = TurnRequest(len(self._history), speaker=self._speaker)
                 with suppress(InputError):
-                    view.settle(self._plan(view, turn, self._runtime.options({"overflow": "slide"})))
+                    view.settle(self._plan(view, turn, self._client.options({"overflow": "slide"})))
 
     def continue_reply(self, **options: Any) -> Reply:
         """Let the last reply go on. The new text is added to it."""
 
-        def turn() -> Turn:
+        def turn() -> TurnRequest:
             if not self._history or self._history[-1].role != "assistant":
                 raise InputError("There is no reply to continue. Send a message first.")
-            return Turn(len(self._history), speaker=self._speaker_of(self._history[-1]), continuing=True)
+            return TurnRequest(len(self._history), speaker=self._speaker_of(self._history[-1]), continuing=True)
 
         return self._take_turn(turn, options)
 
@@ -78,14 +78,14 @@ class Conversation(History):
         defaults = request_options.over(
             {k: v for k, v in self._defaults.items() if k not in gone}, request_options.checked(options)
         )
-        self._runtime.options(defaults)
+        self._client.options(defaults)
         self._defaults = defaults
 
     def attach(self, journal: Journal | None, *, resumed: bool) -> Self:
         """Used by `Model`, right after making a conversation."""
         self._journal = journal
-        if resumed and not self._runtime.options(self._defaults).reproducible:
-            resuming.restore(self._runtime, self._history, self._views, self._document())
+        if resumed and not self._client.options(self._defaults).reproducible:
+            resuming.restore(self._client, self._history, self._views, self._document())
         return self
 
     def _cast(
@@ -94,10 +94,10 @@ class Conversation(History):
         """The messages in view, by index, as `speaker` is to see them."""
         return messages
 
-    def _refine(self, prompt: Prompt, turn: Turn, options: Options) -> Prompt:
+    def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
         return prompt
 
-    def _answer(self, turn: Turn, choice: Choice) -> Message:
+    def _answer(self, turn: TurnRequest, choice: Choice) -> Message:
         extra = {"tool_calls": choice.tool_calls} if choice.tool_calls else None
         return Message(
             "assistant", choice.text, reasoning=choice.reasoning, extra=extra, tokens=array("i", choice.tokens)
@@ -110,8 +110,8 @@ class Conversation(History):
         """The messages that are recalled together with this one."""
         return range(index, index + 1)
 
-    def _options(self, turn: Turn | None, given: Mapping[str, Any]) -> Options:
-        return self._runtime.options(self._defaults, given)
+    def _options(self, turn: TurnRequest | None, given: Mapping[str, Any]) -> Options:
+        return self._client.options(self._defaults, given)
 
     def _committed(self) -> None:
         """Called when a reply has entered the history."""
@@ -119,14 +119,14 @@ class Conversation(History):
     def _document(self) -> dict[str, Any]:
         return {**super()._document(), "options": saved.plain_options(self._defaults)}
 
-    def _plan(self, view: View, turn: Turn, options: Options) -> Plan:
+    def _plan(self, view: View, turn: TurnRequest, options: Options) -> Plan:
         def cast(indices: Sequence[int]) -> list[tuple[int, Message]]:
             messages = [(at, self._history[at] if at < turn.kept else turn.added[at - turn.kept]) for at in indices]
             return self._cast(turn.speaker, messages, continuing=turn.continuing)
 
         return view.plan(cast, turn.kept + len(turn.added), options, continuing=turn.continuing)
 
-    def _plan_with_recall(self, turn: Turn, options: Options) -> tuple[View, Plan, Recalled]:
+    def _plan_with_recall(self, turn: TurnRequest, options: Options) -> tuple[View, Plan, Recalled]:
         view = copy.copy(self._views[turn.speaker])  # it takes the original's place only if the reply succeeds
         view.rewind(turn.kept)
         plan = self._plan(view, turn, options)
@@ -140,7 +140,7 @@ class Conversation(History):
             return view, plan, Recalled()
         self._memory.catch_up(self._history, min(turn.kept, newest))
         present |= {at for carrier in present & view.recalled.keys() for at in view.recalled[carrier].indices}
-        spare = self._runtime.info.context * 3 // 4 - plan.prompt.window.pinned  # recall must not cut the question
+        spare = self._client.info.context * 3 // 4 - plan.prompt.window.pinned  # recall must not cut the question
         found = recall(
             self._memory.index,
             self._history,
@@ -148,22 +148,22 @@ class Conversation(History):
             present=present,
             turn_of=self._turn_of,
             budget=min(self._memory.budget, spare),
-            tokenizer=self._runtime.tokenizer,
+            tokenizer=self._client.tokenizer,
         )
         if found.indices:
             view.recalled = {**view.recalled, newest: found}
             plan = self._plan(view, turn, options)
         return view, plan, found
 
-    def _prepare(self, turns: Callable[[], list[Turn]]) -> Preparation:
+    def _prepare(self, turns: Callable[[], list[TurnRequest]]) -> Preparation:
         """Evaluate the prompts of turns that may come, in idle time, in place of those prepared before."""
         with self._queue.if_settled() as settled:
             self._queue.stop_preparing()
-            for turn in turns() if settled and self._runtime.info.can_rewind else ():
+            for turn in turns() if settled and self._client.info.can_rewind else ():
                 options, view = self._options(turn, {}), self._views[turn.speaker]
                 if options.reproducible or options.overflow != "slide":
                     continue
-                room = min(self._runtime.info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
+                room = min(self._client.info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
                 with suppress(InputError):  # it is reported when the message is sent
                     view.make_room(self._plan(view, turn, options), room, exact=options.exact)
                     self._queue.prepare(self._plan_with_recall(turn, options)[1].prompt, options)
@@ -174,17 +174,17 @@ class Conversation(History):
         optional_call = prompt.tools is not None and options.tool_choice == "auto" and options.grammar is not None
         if not prompt.opening or optional_call or all(getattr(options, name) is None for name in CONSTRAINTS):
             return prompt
-        closing = self._runtime.tokenizer.encode(reasoning.closing_of(prompt.opening) + "\n\n", after="\n")
-        window = replace(prompt.window, parts=(*prompt.window.parts, Part(len(closing), pinned=True)))
-        require_room("The prompt's pinned part", window.pinned, self._runtime.info.context)
+        closing = self._client.tokenizer.encode(reasoning.closing_of(prompt.opening) + "\n\n", after="\n")
+        window = replace(prompt.window, parts=(*prompt.window.parts, Segment(len(closing), pinned=True)))
+        require_room("The prompt's pinned part", window.pinned, self._client.info.context)
         return replace(
             prompt, tokens=prompt.tokens + closing, window=window, total=prompt.total + len(closing), opening=""
         )
 
-    def _take_turn(self, next_turn: Callable[[], Turn], given: Mapping[str, Any]) -> Reply:
+    def _take_turn(self, next_turn: Callable[[], TurnRequest], given: Mapping[str, Any]) -> Reply:
         """`next_turn` is asked when the replies ahead have ended."""
         given = request_options.checked(given)
-        reply = self._runtime.new_reply(self._options(None, given))
+        reply = self._client.new_reply(self._options(None, given))
 
         def begin() -> tuple[Prompt, Options, Commit]:
             turn = next_turn()
@@ -193,7 +193,7 @@ class Conversation(History):
             reply.speaker, reply.feed.recalled = turn.speaker or None, list(found.indices)
             reply.seed = options.seed if options.seed >= 0 else reply.seed
 
-            def commit(outcome: Outcome | None) -> None:
+            def commit(outcome: GenerationResult | None) -> None:
                 if outcome is None:
                     self._store(turn.kept)
                     return

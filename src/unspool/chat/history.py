@@ -6,27 +6,27 @@ from dataclasses import replace
 from typing import Any, Self
 
 from unspool._utils import files
-from unspool.chat.memory.recall import Memory
+from unspool.chat.memory.recall import RecallMemory
 from unspool.chat.message import Message, checked_text
 from unspool.chat.prompt.planner import View
 from unspool.chat.queue import TurnQueue
 from unspool.chat.storage import resuming, saved, snapshots
 from unspool.chat.storage.journal import Journal
 from unspool.errors import InputError, OptionError, StorageError
-from unspool.frontend.client import Runtime
+from unspool.frontend.client import EngineClient
 
 
 class History:
-    def __init__(self, runtime: Runtime, history: list[Message], settings: Mapping[str, Any]) -> None:
+    def __init__(self, client: EngineClient, history: list[Message], settings: Mapping[str, Any]) -> None:
         if not isinstance(settings.get("template_options", {}), Mapping):
             raise OptionError('template_options must be a dictionary, like {"enable_thinking": False}.')
-        self._runtime = runtime
+        self._client = client
         self._history = history
         self._settings = dict(settings)
-        self._memory = Memory.of(settings.get("recall", False), runtime.info.context)
+        self._memory = RecallMemory.of(settings.get("recall", False), client.info.context)
         self._views: dict[str, View] = {}
         self._speaker = ""  # whose view was used last
-        self._queue = TurnQueue(runtime)
+        self._queue = TurnQueue(client)
         self._journal: Journal | None = None
 
     @property
@@ -83,12 +83,12 @@ class History:
     def fork(self) -> Self:
         """An independent copy, which starts from the same cells. That of a stored chat is stored under a new id."""
         with self._queue.settled():
-            twin = copy.copy(self)
-            twin._history, twin._queue = self._history.copy(), TurnQueue(self._runtime)
-            twin._memory = copy.copy(self._memory)
-            twin._views = {name: view.fork() for name, view in self._views.items()}
-            twin._journal = self._journal and Journal(self._journal.store, self._journal.model)
-            return twin
+            clone = copy.copy(self)
+            clone._history, clone._queue = self._history.copy(), TurnQueue(self._client)
+            clone._memory = copy.copy(self._memory)
+            clone._views = {name: view.fork() for name, view in self._views.items()}
+            clone._journal = self._journal and Journal(self._journal.store, self._journal.model)
+            return clone
 
     def save(self, path: files.StrPath, *, snapshot: bool = True) -> None:
         """Write the history and settings as versioned JSON, and a snapshot of the cells to Unspool's cache."""
@@ -117,8 +117,8 @@ class History:
     def _snapshot(self, label: str) -> None:
         with self._queue.settled():
             self._queue.stop_preparing().wait()
-            if self._runtime.engine.is_open:
-                resuming.take(label, self._runtime, self._history, self._views, self._document())
+            if self._client.engine.is_open:
+                resuming.take(label, self._client, self._history, self._views, self._document())
 
     def _position(self, index: int) -> int:
         count = len(self._history)

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from unspool.engine.jobs.generation import Outcome
-from unspool.engine.jobs.prefill import Prefill
-from unspool.frontend.client import Prompt, Runtime
+from unspool.engine.jobs.generation import GenerationResult
+from unspool.engine.jobs.prefill import PrefillJob
+from unspool.frontend.client import EngineClient, Prompt
 from unspool.frontend.options import Options
 from unspool.frontend.reply import Reply
 
 
 class Commit(NamedTuple):
     started: Callable[[], None]
-    ended: Callable[[Outcome | None], None]
+    ended: Callable[[GenerationResult | None], None]
     """With None if the reply failed."""
 
 
@@ -27,7 +27,7 @@ Begin = Callable[[], tuple[Prompt, Options, Commit]]
 
 @dataclass(frozen=True)
 class Preparation:
-    jobs: tuple[Prefill, ...] = ()
+    jobs: tuple[PrefillJob, ...] = ()
 
     def wait(self, timeout: float | None = None) -> None:
         """Until the idle work is done or replaced, or for `timeout` seconds for each speaker."""
@@ -36,9 +36,9 @@ class Preparation:
 
 
 class TurnQueue:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, client: EngineClient) -> None:
         self.preparation = Preparation()
-        self._runtime = runtime
+        self._client = client
         self._lock = threading.RLock()
         self._turns: deque[tuple[Reply, Begin]] = deque()
 
@@ -68,7 +68,7 @@ class TurnQueue:
             yield not self._turns
 
     def prepare(self, prompt: Prompt, options: Options) -> None:
-        self.preparation = Preparation((*self.preparation.jobs, self._runtime.prefill(prompt, options)))
+        self.preparation = Preparation((*self.preparation.jobs, self._client.prefill(prompt, options)))
 
     def stop_preparing(self) -> Preparation:
         """A step in progress is left to finish, since most of its tokens will be wanted."""
@@ -80,12 +80,12 @@ class TurnQueue:
     def _start(self, reply: Reply, begin: Begin) -> None:
         self.stop_preparing()
         prompt, options, commit = begin()
-        job = self._runtime.job(prompt, options, reply)
+        job = self._client.job(prompt, options, reply)
         reply.feed.before_done = partial(self._finish, commit)
         commit.started()
-        self._runtime.engine.submit([job])
+        self._client.engine.submit([job])
 
-    def _finish(self, commit: Commit, outcome: Outcome | None) -> None:
+    def _finish(self, commit: Commit, outcome: GenerationResult | None) -> None:
         with self._lock:
             try:
                 commit.ended(outcome)

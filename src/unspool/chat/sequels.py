@@ -8,11 +8,11 @@ from collections import deque
 from dataclasses import dataclass, replace
 from functools import partial
 
-from unspool._utils.tokens import common_prefix, spelt
-from unspool.engine.jobs.generation import Generation, Outcome
-from unspool.engine.kv_cache.manager import Owner
-from unspool.engine.window import Part, Window
-from unspool.frontend.client import Prompt, Runtime
+from unspool._utils.tokens import as_string, common_prefix
+from unspool.engine.jobs.generation import GenerationJob, GenerationResult
+from unspool.engine.kv_cache.manager import CacheScope
+from unspool.engine.window import Segment, Window
+from unspool.frontend.client import EngineClient, Prompt
 from unspool.frontend.options import Options
 from unspool.frontend.reply import Reply
 
@@ -24,7 +24,7 @@ _QUOTED = 24  # characters of the reply that a sequel must have; clients trim it
 
 @dataclass(frozen=True)
 class _Ending:
-    owner: Owner
+    owner: CacheScope
     in_view: str
     """What was left of the prompt, without its seam."""
     pinned: int
@@ -33,26 +33,26 @@ class _Ending:
 
 
 class Sequels:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, client: EngineClient) -> None:
+        self._client = client
         self._lock = threading.Lock()
         self._endings: deque[_Ending] = deque(maxlen=_MOST)
 
-    def job(self, prompt: Prompt, options: Options, reply: Reply) -> Generation:
-        """As `Runtime.job`, for a plain prompt."""
+    def job(self, prompt: Prompt, options: Options, reply: Reply) -> GenerationJob:
+        """As `EngineClient.job`, for a plain prompt."""
         single = options.n == options.beams == 1 and options.overflow == "slide"
         if not single or options.exact or options.reproducible or prompt.total < _LEAST_SHARED + _SEAM:
-            return self._runtime.job(prompt, options, reply)
-        new = spelt(prompt.tokens)
+            return self._client.job(prompt, options, reply)
+        new = as_string(prompt.tokens)
         with self._lock:
             endings = list(reversed(self._endings))
         prompt = next(filter(None, (self._following(ending, prompt, new) for ending in endings)), prompt)
-        job = self._runtime.job(prompt, options, reply)
+        job = self._client.job(prompt, options, reply)
         if job.sequences:  # with max_tokens=0 there is none
             reply.feed.before_done = partial(self._remember, job.sequences[0].owner, new)
         return job
 
-    def _remember(self, owner: Owner, new: str, outcome: Outcome | None) -> None:
+    def _remember(self, owner: CacheScope, new: str, outcome: GenerationResult | None) -> None:
         if outcome is not None and (said := outcome.choices[0].text.strip()[:_QUOTED]):
             pinned, dropped = outcome.window.pinned, outcome.window.dropped
             rest = new[pinned + dropped : -_SEAM]
@@ -69,16 +69,16 @@ class Sequels:
             end, window = dropped + len(old), replace(prompt.window, dropped=dropped)
             tokens = tokens[:pinned] + tokens[pinned + dropped :]
         elif (gap := self._trimmed(old, new)) is not None:
-            end, window = len(old) - len(gap), Window((Part(gap.start, True), Part(len(gap), False)), stale=1)
+            end, window = len(old) - len(gap), Window((Segment(gap.start, True), Segment(len(gap), False)), stale=1)
             tokens = [*map(ord, old[: gap.stop]), *tokens[gap.start :]]
         else:
             return None
-        after = self._runtime.tokenizer.decode(prompt.tokens[end : end + _SEAM + 4 * _QUOTED])
+        after = self._client.tokenizer.decode(prompt.tokens[end : end + _SEAM + 4 * _QUOTED])
         return replace(prompt, tokens=tokens, window=window, owner=ending.owner) if ending.reply in after else None
 
     def _trimmed(self, old: str, new: str) -> range | None:
         """The one stretch of `old` that `new` has left out."""
-        info, start = self._runtime.info, common_prefix(old, new)
+        info, start = self._client.info, common_prefix(old, new)
         if not info.can_shift or start > info.context // 2 or len(new) >= info.context:
             return None
         end = new.find(old[-_LEAST_SHARED:], start) + _LEAST_SHARED

@@ -4,25 +4,25 @@ import time
 from contextlib import suppress
 
 from unspool.backends.base import Backend, Chunk, Interrupted, Logits
-from unspool.engine.kv_cache.manager import Cache
+from unspool.engine.kv_cache.manager import KVCacheManager
 from unspool.engine.scheduler import Scheduler
 from unspool.engine.sequence import Job, Sequence
-from unspool.engine.speculative.speculator import Drafts
+from unspool.engine.speculative.speculator import SpeculationState
 
 Batch = list[tuple[Sequence, Chunk]]
 
 
-class Core:
+class EngineCore:
     """The engine without its thread, so that tests can drive it step by step."""
 
     def __init__(self, backend: Backend, parking_bytes: int, draft_model: Backend | None = None) -> None:
         self.backend = backend
         self._parking_bytes = parking_bytes
-        self.cache = Cache(backend, parking_bytes)
+        self.cache = KVCacheManager(backend, parking_bytes)
         self.scheduler = Scheduler(self.cache)
         self.batch: Batch = []
         """What the backend is working on."""
-        self.drafts = Drafts(backend, draft_model)
+        self.drafts = SpeculationState(backend, draft_model)
         self.guessed = self.held = 0
         self.evaluated = 0
         """Tokens that the backend has computed."""
@@ -49,7 +49,7 @@ class Core:
     def reset(self, error: Exception) -> None:
         """Fail every job, and start again with an empty pool."""
         jobs = self.scheduler.jobs
-        self.cache = Cache(self.backend, self._parking_bytes)
+        self.cache = KVCacheManager(self.backend, self._parking_bytes)
         self.scheduler = Scheduler(self.cache)
         with suppress(Exception):  # a backend that is past saving will fail the next job too
             for sequence in range(self.backend.info.max_sequences):
@@ -66,12 +66,12 @@ class Core:
             return
         width = sum(len(chunk.tokens) for _, chunk in batch)
         self.evaluated += width
-        if all(chunk.outputs == len(chunk.tokens) for _, chunk in batch):
+        if all(chunk.num_logits == len(chunk.tokens) for _, chunk in batch):
             self.drafts.costs.note(width, time.perf_counter() - started)
         failed: dict[Job, BaseException] = {}
         held: dict[Sequence, int] = {}
         for (sequence, chunk), logits in zip(batch, results, strict=True):
-            if chunk.outputs and sequence.job not in failed:
+            if chunk.num_logits and sequence.job not in failed:
                 try:
                     held[sequence] = self._deliver(sequence, logits)
                 except BaseException as error:  # users' code may even call sys.exit
@@ -92,13 +92,13 @@ class Core:
         """Hand over logits; those after a guess only if the job has drawn that very token. Returns how many held."""
         known = len(logits) - len(sequence.draft)
         length = len(sequence.tokens)
-        sequence.outputs -= known
+        sequence.num_logits -= known
         sequence.job.advance(sequence, logits[:known])
         for held, guess in enumerate(sequence.draft):
             went_on = sequence in sequence.job.sequences and len(sequence.tokens) == length + held + 1
             if not went_on or sequence.tokens[-1] != guess:
                 return held
-            sequence.outputs = 0
+            sequence.num_logits = 0
             sequence.job.advance(sequence, logits[known + held : known + held + 1])
         return len(sequence.draft)
 

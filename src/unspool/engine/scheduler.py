@@ -2,7 +2,7 @@
 
 from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Chunk
-from unspool.engine.kv_cache.manager import Cache, Match
+from unspool.engine.kv_cache.manager import KVCacheManager, Match
 from unspool.engine.sequence import Job, Sequence
 from unspool.engine.window import Cut, Window, slide
 
@@ -13,7 +13,7 @@ _HEADROOM = 16  # cells beyond its prompt, so that a sequence is not admitted on
 
 
 class Scheduler:
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: KVCacheManager) -> None:
         self.cache = cache
         self.jobs: list[Job] = []
         self.running: list[Sequence] = []
@@ -31,11 +31,11 @@ class Scheduler:
         for sequence in [s for s in self.running if s.job is job]:
             assert sequence.slot is not None
             if sequence not in job.sequences:
-                self._release(sequence, wanted_again=job.wanted_again)
-            elif not sequence.outputs:
-                self._release(sequence, wanted_again=True)
-            elif sequence.gap < sequence.outputs:  # it went back
-                self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.outputs)
+                self._release(sequence, retain=job.retain)
+            elif not sequence.num_logits:
+                self._release(sequence, retain=True)
+            elif sequence.gap < sequence.num_logits:  # it went back
+                self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.num_logits)
         if spent := job.spent():
             self.cache.discard_idle(lambda slot: slot.owner in spent)
 
@@ -44,15 +44,15 @@ class Scheduler:
         jobs = [job for job in self.jobs if not job.idle] or self.jobs[:1]
         for sequence in self.running.copy():
             if sequence.job.idle and sequence.job not in jobs:
-                self._release(sequence, wanted_again=True)
+                self._release(sequence, retain=True)
             else:
                 self._slide(sequence)
         self._admit(jobs)
         counts = self._share_budget()
         while not self.cache.make_room(sum(counts.values())):
-            self._release(self.running[-1], wanted_again=True)
+            self._release(self.running[-1], retain=True)
             counts = self._share_budget()
-        if self._info.can_rewind and all(sequence.gap == sequence.outputs == 1 for sequence in self.running):
+        if self._info.can_rewind and all(sequence.gap == sequence.num_logits == 1 for sequence in self.running):
             self._add_drafts(list(counts))
         return [(sequence, self._chunk(sequence, count)) for sequence, count in counts.items()]
 
@@ -71,9 +71,9 @@ class Scheduler:
         """Plan chunks of the same sizes once more."""
         return [(sequence, self._chunk(sequence, min(sequence.gap, len(chunk.tokens)))) for sequence, chunk in undone]
 
-    def _release(self, sequence: Sequence, *, wanted_again: bool) -> None:
+    def _release(self, sequence: Sequence, *, retain: bool) -> None:
         assert sequence.slot is not None
-        self.cache.release(sequence.slot, wanted_again=wanted_again)
+        self.cache.release(sequence.slot, retain=retain)
         self.running.remove(sequence)
         sequence.slot = None
 
@@ -82,7 +82,9 @@ class Scheduler:
 
     def _next_window(self, sequence: Sequence) -> tuple[Window, list[Cut]]:
         length, context = len(sequence.tokens), self._info.context
-        return slide(sequence.window, length, context, shift=self._shifts(sequence), to_come=sequence.to_come)
+        return slide(
+            sequence.window, length, context, shift=self._shifts(sequence), max_new_tokens=sequence.max_new_tokens
+        )
 
     def _slide(self, sequence: Sequence) -> None:
         sequence.window, cuts = self._next_window(sequence)
@@ -91,7 +93,7 @@ class Scheduler:
             if sequence.slot is not None:
                 self.cache.cut(sequence.slot, cut, shift=self._shifts(sequence))
         if cuts and sequence.slot is not None:  # the cut may have taken the token that was to give the logits
-            self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.outputs)
+            self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.num_logits)
 
     def _add_drafts(self, streams: list[Sequence]) -> None:
         """Guesses take only cells that are free anyway, and never move the window."""
@@ -105,7 +107,7 @@ class Scheduler:
         for job in jobs:
             if job.alone and job is not jobs[0]:
                 break
-            if not all(self._start(s) for s in job.sequences if s.slot is None and s.outputs) or job.alone:
+            if not all(self._start(s) for s in job.sequences if s.slot is None and s.num_logits) or job.alone:
                 break
 
     def _start(self, sequence: Sequence) -> bool:
@@ -144,7 +146,7 @@ class Scheduler:
         return True
 
     def _match(self, sequence: Sequence, tokens: list[int]) -> Match:
-        limit = len(tokens) - sequence.outputs
+        limit = len(tokens) - sequence.num_logits
         return self.cache.match(
             tokens, limit, sequence.owner, exact=sequence.job.exact, kin_only=bool(sequence.job.alone)
         )
@@ -164,6 +166,6 @@ class Scheduler:
         slot, start = sequence.slot, sequence.computed
         assert slot is not None and slot.id is not None
         tokens = sequence.tokens[start : start + count] + sequence.draft
-        outputs = max(0, sequence.outputs - (sequence.gap - count)) + len(sequence.draft)
+        num_logits = max(0, sequence.num_logits - (sequence.gap - count)) + len(sequence.draft)
         self.cache.extend(slot, tokens)
-        return Chunk(slot.id, tokens, start, min(len(tokens), outputs))
+        return Chunk(slot.id, tokens, start, min(len(tokens), num_logits))

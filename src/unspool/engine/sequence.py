@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
 from unspool.backends.base import Logits
-from unspool.engine.kv_cache.manager import Owner, Slot
+from unspool.engine.kv_cache.manager import CacheScope, Slot
 from unspool.engine.window import Window
 
 
@@ -15,10 +15,10 @@ class Sequence:
 
     tokens: list[int]
     window: Window
-    owner: Owner
-    outputs: int = 1
+    owner: CacheScope
+    num_logits: int = 1
     """How many of the last tokens still owe their logits. At 0 the sequence rests."""
-    to_come: int | None = None
+    max_new_tokens: int | None = None
     """If set, the window makes room for no more than this many further tokens."""
     reused: int | None = None
     """Tokens that came from the cache when it first ran."""
@@ -36,20 +36,20 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     def fork(self) -> "Sequence":
-        twin = copy.copy(self)
-        twin.tokens, twin.owner, twin.slot, twin.draft = self.tokens.copy(), self.owner.fork(), None, []
-        return twin
+        clone = copy.copy(self)
+        clone.tokens, clone.owner, clone.slot, clone.draft = self.tokens.copy(), self.owner.fork(), None, []
+        return clone
 
     def push(self, token: int) -> None:
         self.tokens.append(token)
-        self.outputs = 1
+        self.num_logits = 1
 
     def retract(self, count: int) -> None:
         """Take back the last tokens, of which some may already have left the window."""
-        in_view = min(count, len(self.tokens) - self.window.flow_start)
+        in_view = min(count, len(self.tokens) - self.window.tail_start)
         del self.tokens[len(self.tokens) - in_view :]
         self.window = replace(self.window, dropped=self.window.dropped - (count - in_view))
-        self.outputs = 1
+        self.num_logits = 1
 
 
 class Job(ABC):
@@ -61,7 +61,7 @@ class Job(ABC):
     """Never shift, and never take shifted cells."""
     alone: object = None
     """If set, it runs in an otherwise empty pool, and this is the family of its sequences, which no one else has."""
-    wanted_again = False
+    retain = False
     """Its owner is likely to come back, so its cells are worth parking."""
     idle = False
     """Run only while no other kind of job is there."""
@@ -82,6 +82,6 @@ class Job(ABC):
         """Up to `limit` guesses at the next tokens, to check in a step that has `streams` sequences."""
         return []
 
-    def spent(self) -> list[Owner]:
+    def spent(self) -> list[CacheScope]:
         """Owners whose cells nothing will want again. Each is reported once."""
         return []

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from unspool._utils import machine
 from unspool.backends.base import Backend
-from unspool.engine.core import Core
+from unspool.engine.core import EngineCore
 from unspool.engine.sequence import Job
 from unspool.errors import ModelClosed, UnspoolError
 
@@ -38,12 +38,12 @@ class Stats:
 
 class Engine:
     def __init__(self, backend: Backend, draft_model: Backend | None = None) -> None:
-        self._core = Core(backend, min(_MOST_PARKING_BYTES, machine.free_memory() // 8), draft_model)
+        self._core = EngineCore(backend, min(_MOST_PARKING_BYTES, machine.free_memory() // 8), draft_model)
         self.drafts = self._core.drafts
         """To be used only on the engine's thread."""
         self._changed = threading.Condition()
         self._inbox: list[Job] = []
-        self._errands: list[tuple[Callable[[Core], Any], Future[Any]]] = []
+        self._errands: list[tuple[Callable[[EngineCore], Any], Future[Any]]] = []
         self._closing = False
         self._draining = False
         self._thread = threading.Thread(target=self._serve, name="unspool-engine", daemon=True)
@@ -83,7 +83,7 @@ class Engine:
         if batch and all(sequence.job.cancelled for sequence, _ in batch):
             self._core.backend.interrupt()
 
-    def call(self, errand: Callable[[Core], T]) -> T:
+    def call(self, errand: Callable[[EngineCore], T]) -> T:
         """Run something on the engine's thread between two steps, and wait for it."""
         self.check_may_wait()
         result: Future[T] = Future()
@@ -144,7 +144,7 @@ class Engine:
         return not closing
 
 
-def _stats(core: Core) -> Stats:
+def _stats(core: EngineCore) -> Stats:
     cache, scheduler = core.cache, core.scheduler
     available = cache.cells.outside(slot.cells for slot in cache.slots if slot.busy)
     running = len({sequence.job for sequence in scheduler.running})

@@ -13,7 +13,7 @@ _RECOMPUTED_SHARE = 2
 _LARGEST_RESERVE = 256
 
 
-class Part(NamedTuple):
+class Segment(NamedTuple):
     length: int
     pinned: bool
     """A part that is not pinned is a turn, and leaves whole."""
@@ -23,7 +23,7 @@ class Part(NamedTuple):
 class Window:
     """The layout of the tokens in view. Those after the last part flow: they leave last, oldest first."""
 
-    parts: tuple[Part, ...]
+    parts: tuple[Segment, ...]
     dropped: int = 0
     """Tokens outside the window."""
     dropped_turns: int = 0
@@ -36,7 +36,7 @@ class Window:
         return sum(part.length for part in self.parts if part.pinned)
 
     @property
-    def flow_start(self) -> int:
+    def tail_start(self) -> int:
         return sum(part.length for part in self.parts)
 
 
@@ -46,20 +46,20 @@ class Cut(NamedTuple):
 
 
 def slide(
-    window: Window, length: int, context: int, *, shift: bool, to_come: int | None = None
+    window: Window, length: int, context: int, *, shift: bool, max_new_tokens: int | None = None
 ) -> tuple[Window, list[Cut]]:
     """Make room for the next token in a view of `length` tokens. The cuts come last first, to apply in order.
 
-    Room is made in blocks, but for no more than the tokens still `to_come`.
+    Room is made in blocks, but for no more than the tokens still `max_new_tokens`.
     """
     if length < context and not window.stale:
         return window, []
     stale = sum([part.length for part in window.parts if not part.pinned][: window.stale])
     block = (context - window.pinned) // (_SHIFTED_SHARE if shift else _RECOMPUTED_SHARE)
-    target = context - max(1, block if to_come is None else min(block, to_come))
+    target = context - max(1, block if max_new_tokens is None else min(block, max_new_tokens))
     target = min(target, length - stale) if length - stale >= context else length - stale
     cuts: list[Cut] = []
-    kept: list[Part] = []
+    kept: list[Segment] = []
     at, left = 0, length
     for part in window.parts:
         if part.pinned or left <= target:

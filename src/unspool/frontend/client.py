@@ -10,25 +10,25 @@ from typing import Any
 
 from unspool.backends.base import Backend, Media
 from unspool.engine import window
-from unspool.engine.jobs.beams import Beams
-from unspool.engine.jobs.branch import Branch, Limits
-from unspool.engine.jobs.generation import Generation, Samples
-from unspool.engine.jobs.prefill import Prefill
-from unspool.engine.jobs.scoring import Scoring
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.jobs.beams import BeamSearchJob
+from unspool.engine.jobs.branch import Branch, BranchLimits
+from unspool.engine.jobs.generation import GenerationJob, SamplingJob
+from unspool.engine.jobs.prefill import PrefillJob
+from unspool.engine.jobs.scoring import ScoringJob
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.sequence import Sequence
-from unspool.engine.speculative.speculator import Drafter
+from unspool.engine.speculative.speculator import Speculator
 from unspool.engine.thread import Engine
-from unspool.engine.window import Part, Window
+from unspool.engine.window import Segment, Window
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
 from unspool.frontend.options import CONSTRAINTS, Options
 from unspool.frontend.reply import Reply
 from unspool.sampling import MinTokens, Sampler
-from unspool.sampling.chain import Chain
+from unspool.sampling.chain import SamplerChain
 from unspool.sampling.constraints.matcher import Constraint
-from unspool.sampling.draw import mix
-from unspool.text.detokenizer import TextStream
+from unspool.sampling.draw import hash64
+from unspool.text.detokenizer import Detokenizer
 from unspool.text.template import ChatTemplate
 from unspool.text.tool_calls import ToolFormat
 
@@ -39,11 +39,11 @@ class Prompt:
     window: Window
     total: int
     """Its length with all that has left the window."""
-    owner: Owner | None = None
+    owner: CacheScope | None = None
     """The conversation that it belongs to."""
-    ends: frozenset[int] = frozenset()
+    eog_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
-    not_first: tuple[str, ...] = ()
+    banned_first: tuple[str, ...] = ()
     opening: str | None = None
     """Set for a chat, whose replies may hold a reasoning block: that block's opening, if the prompt has it."""
     tools: ToolFormat | None = None
@@ -52,7 +52,7 @@ class Prompt:
     """Kept alive while the job runs."""
 
 
-class Runtime:
+class EngineClient:
     def __init__(
         self, backend: Backend, defaults: Mapping[str, Any], template: str | None, draft_model: Backend | None
     ) -> None:
@@ -94,27 +94,27 @@ class Runtime:
                 )
         return ids
 
-    def with_start(self, tokens: list[int]) -> list[int]:
+    def with_bos(self, tokens: list[int]) -> list[int]:
         """Add the start token if the model wants one and it is not there yet."""
-        start = self.tokenizer.start
-        return [start, *tokens] if self.tokenizer.adds_start and start is not None and tokens[:1] != [start] else tokens
+        start = self.tokenizer.bos_id
+        return [start, *tokens] if self.tokenizer.adds_bos and start is not None and tokens[:1] != [start] else tokens
 
     def plain_prompt(self, prompt: str | Iterable[int], options: Options) -> Prompt:
-        tokens = self.with_start(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else self.token_ids(prompt)
+        tokens = self.with_bos(self.tokenizer.encode(prompt)) if isinstance(prompt, str) else self.token_ids(prompt)
         if not tokens:
-            if self.tokenizer.start is None:
+            if self.tokenizer.bos_id is None:
                 raise InputError("The prompt is empty, and this model has no start token. Give it some text.")
-            tokens = [self.tokenizer.start]
+            tokens = [self.tokenizer.bos_id]
         pinned = max(window.SINKS, len(tokens) if options.keep < 0 else min(options.keep, len(tokens)))
         if options.overflow == "slide":
             window.require_room(f"The pinned start of the prompt (keep={options.keep})", pinned, self.info.context, 2)
-        return Prompt(tokens, Window((Part(pinned, pinned=True),)), len(tokens))
+        return Prompt(tokens, Window((Segment(pinned, pinned=True),)), len(tokens))
 
     def score(self, prompt: Prompt, tokens: list[int], *, exact: bool = False) -> tuple[list[float], Window]:
         """The log-probability of each of `tokens` after the prompt, and the window after them. Waits."""
         self.engine.check_may_wait()
-        job = Scoring(prompt.tokens, prompt.window, prompt.owner or Owner(), tokens, self.info.context)
-        job.exact, job.wanted_again = exact, prompt.owner is not None
+        job = ScoringJob(prompt.tokens, prompt.window, prompt.owner or CacheScope(), tokens, self.info.context)
+        job.exact, job.retain = exact, prompt.owner is not None
         self.engine.submit([job])
         try:
             return job.result.result(), job.sequence.window
@@ -124,61 +124,61 @@ class Runtime:
     def new_reply(self, options: Options) -> Reply:
         return Reply(self.engine, secrets.randbits(31) if options.seed < 0 else options.seed)
 
-    def prefill(self, prompt: Prompt, options: Options) -> Prefill:
+    def prefill(self, prompt: Prompt, options: Options) -> PrefillJob:
         """Evaluate a conversation's prompt while the engine has nothing else to do."""
-        job = Prefill(prompt.tokens, prompt.window, prompt.owner or Owner())
+        job = PrefillJob(prompt.tokens, prompt.window, prompt.owner or CacheScope())
         job.exact, job.media = options.exact, prompt.media
         self.engine.submit([job])
         return job
 
     def job(
         self, prompt: Prompt, options: Options, reply: Reply, variants: Iterable[tuple[Sampler, int]] = ()
-    ) -> Generation:
+    ) -> GenerationJob:
         """Make the last checks, and tie a job to its reply. It still has to be submitted.
 
         With `variants`, the reply has one choice for each sampler and seed.
         """
         tokenizer = self.tokenizer
         kind = next((name for name in CONSTRAINTS if getattr(options, name) is not None), None)
-        chain = Chain(
+        chain = SamplerChain(
             options.sampler,
             tokenizer,
             prompt.tokens,
             seed=reply.seed,
-            ends=tokenizer.ends | prompt.ends,
-            ignore_ends=options.ignore_eos,
+            eog_ids=tokenizer.eog_ids | prompt.eog_ids,
+            ignore_eos=options.ignore_eos,
             transforms=[*options.transform, *([MinTokens(options.min_tokens)] if options.min_tokens else [])],
             constraint=Constraint.compile(kind, getattr(options, kind), tokenizer) if kind else None,
         )
-        owner = Owner() if prompt.owner is None or options.reproducible else prompt.owner
+        owner = CacheScope() if prompt.owner is None or options.reproducible else prompt.owner
         root = Branch(
             Sequence(prompt.tokens.copy(), prompt.window, owner),
             chain,
-            TextStream([*options.stop, *(() if kind else prompt.stop)], options.banned, prompt.not_first),
+            Detokenizer([*options.stop, *(() if kind else prompt.stop)], options.banned, prompt.banned_first),
             tokenizer,
-            Limits(self._max_tokens(prompt, options), options.logprobs, frugal=prompt.owner is None),
+            BranchLimits(self._max_tokens(prompt, options), options.logprobs, frugal=prompt.owner is None),
         )
         job = self._generation(root, options, reply, list(variants))
         job.exact, job.media = options.exact, prompt.media
         job.alone = owner.family if options.reproducible else None
-        job.wanted_again = prompt.owner is not None
+        job.retain = prompt.owner is not None
         reply.feed.attach(job, prompt.total, prompt.opening, prompt.tools)
         return job
 
     def _generation(
         self, root: Branch, options: Options, reply: Reply, variants: list[tuple[Sampler, int]]
-    ) -> Generation:
+    ) -> GenerationJob:
         if options.beams > 1:
-            return Beams(root, options.beams, options.n, options.length_penalty, reply.feed)
+            return BeamSearchJob(root, options.beams, options.n, options.length_penalty, reply.feed)
         if variants:
             root.chain, *others = (root.chain.with_sampler(sampler, seed) for sampler, seed in variants)
         else:
-            others = [root.chain.fork(mix(reply.seed, index)) for index in range(1, options.n)]
+            others = [root.chain.fork(hash64(reply.seed, index)) for index in range(1, options.n)]
         drafter = None
         if options.draft and not options.reproducible and not others:
             temperature = options.sampler.options().get("temperature", 1.0)
-            drafter = Drafter(self.engine.drafts, root.sequence.tokens.copy(), temperature)
-        return Samples([root, *map(root.fork, others)], reply.feed, drafter)
+            drafter = Speculator(self.engine.drafts, root.sequence.tokens.copy(), temperature)
+        return SamplingJob([root, *map(root.fork, others)], reply.feed, drafter)
 
     def _max_tokens(self, prompt: Prompt, options: Options) -> int | None:
         context = self.info.context

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from unspool.engine.jobs.branch import Choice
-from unspool.engine.jobs.generation import Outcome
+from unspool.engine.jobs.generation import GenerationResult
 from unspool.engine.sequence import Job
 from unspool.engine.thread import Engine
 from unspool.sampling.logprobs import TokenReport
 from unspool.text import reasoning
-from unspool.text.tool_calls import CallPiece, CallReader, ToolFormat
+from unspool.text.tool_calls import CallPiece, ToolCallParser, ToolFormat
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,8 +29,8 @@ class _Sorter:
     """Sets a chat reply's reasoning and tool calls apart from its text."""
 
     def __init__(self, opening: str, tools: ToolFormat | None) -> None:
-        self.splitter = reasoning.Splitter(opening)
-        self.reader = tools and CallReader(tools)
+        self.splitter = reasoning.ReasoningParser(opening)
+        self.reader = tools and ToolCallParser(tools)
 
     def push(self, text: str, *, last: bool = False) -> Delta:
         before = len(self.splitter.reasoning or "")
@@ -41,13 +41,13 @@ class _Sorter:
         return Delta(text, thought, calls)
 
 
-class Feed:
+class OutputStream:
     def __init__(self, engine: Engine) -> None:
         self.deltas: list[Delta] = []
-        self.result: Outcome | BaseException | None = None
+        self.result: GenerationResult | BaseException | None = None
         self.prompt_tokens = 0
         self.recalled: list[int] = []
-        self.before_done: Callable[[Outcome | None], None] | None = None
+        self.before_done: Callable[[GenerationResult | None], None] | None = None
         """Runs before any reader hears of the end, with None if the reply failed."""
         self._engine = engine
         self._changed = threading.Condition()
@@ -81,8 +81,8 @@ class Feed:
                 self.deltas.append(delta)
                 self._wake()
 
-    def done(self, result: Outcome | BaseException) -> None:
-        if self._sorter and isinstance(result, Outcome):
+    def done(self, result: GenerationResult | BaseException) -> None:
+        if self._sorter and isinstance(result, GenerationResult):
             self._add(self._sorter.push("", last=True))
             result = replace(
                 result, choices=[self._sorted(choice, first=not at) for at, choice in enumerate(result.choices)]
@@ -90,7 +90,7 @@ class Feed:
         hook, self.before_done = self.before_done, None
         try:
             if hook is not None:
-                hook(result if isinstance(result, Outcome) else None)
+                hook(result if isinstance(result, GenerationResult) else None)
         except Exception as error:
             result = error
         with self._changed:
@@ -127,7 +127,7 @@ class Feed:
                 self._sleepers.append((asyncio.get_running_loop(), woken, count is not None))
             await woken.wait()
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> GenerationResult:
         self.wait(None)
         if isinstance(self.result, BaseException):
             raise self.result

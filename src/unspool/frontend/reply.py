@@ -7,7 +7,7 @@ from typing import Any
 
 from unspool.engine.jobs.branch import Choice, FinishReason
 from unspool.engine.thread import Engine
-from unspool.frontend.output import Delta, Feed
+from unspool.frontend.output import Delta, OutputStream
 from unspool.sampling.logprobs import TokenReport
 
 
@@ -34,7 +34,7 @@ class Reply:
         self.seed = seed
         self.speaker: str | None = None
         """Who is speaking, in a room."""
-        self.feed = Feed(engine)
+        self.feed = OutputStream(engine)
 
     def __iter__(self) -> Iterator[str]:
         feed, count = self.feed, 0

@@ -17,30 +17,30 @@ _TAG = re.compile(r"\w[\w.-]*", re.ASCII)
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q5_K_M", "Q6_K", "Q4_0", "F16", "BF16")
 
 
-class Name(NamedTuple):
+class ModelName(NamedTuple):
     place: Path | str
     """A file or folder on this machine, or a hub repository."""
     tag: str | None
 
 
-def parse(source: StrPath | None) -> Name:
+def parse(source: StrPath | None) -> ModelName:
     if source is None:
         source = os.environ.get("UNSPOOL_MODEL") or DEFAULT_MODEL
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
         raise ModelError(f"{source!r:.60} is not a model. Pass a GGUF file, a model's folder, or 'owner/name'.")
     text = os.path.expanduser(source)
     if os.path.exists(text):
-        return Name(Path(text).absolute(), None)
+        return ModelName(Path(text).absolute(), None)
     stem, colon, tag = text.rpartition(":")
     stem, chosen = (stem, tag.upper()) if colon and _TAG.fullmatch(tag) else (text, None)
     if os.path.isdir(stem):
-        return Name(Path(stem).absolute(), chosen)
+        return ModelName(Path(stem).absolute(), chosen)
     hub = _HUB_NAME.fullmatch(stem)
     if hub is None or not isinstance(source, str) or stem.endswith(".gguf") or "--" in stem or ".." in stem:
         raise ModelError(
             f"There is no file or folder {text}. Check the path, or give a hub name such as {DEFAULT_MODEL}."
         )
-    return Name(hub[1], chosen)
+    return ModelName(hub[1], chosen)
 
 
 def _is_projector(name: str) -> bool:

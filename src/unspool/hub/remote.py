@@ -11,7 +11,7 @@ from huggingface_hub import constants, errors
 from unspool._utils import files
 from unspool.errors import ModelError
 
-_PATIENCE = 30  # seconds, for the list of files
+_TIMEOUT = 30  # seconds, for the list of files
 _DISK_TROUBLE = (errno.ENOSPC, errno.EROFS, errno.EACCES, errno.EDQUOT, errno.EFBIG)
 
 
@@ -49,7 +49,7 @@ def _explained(repo: str) -> Iterator[None]:
 def list_files(repo: str) -> tuple[list[str], str | None]:
     """A repository's files, and the commit that they belong to."""
     with _explained(repo):
-        info = huggingface_hub.model_info(repo, timeout=_PATIENCE)
+        info = huggingface_hub.model_info(repo, timeout=_TIMEOUT)
     return [sibling.rfilename for sibling in info.siblings or ()], info.sha
 
 

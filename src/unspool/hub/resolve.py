@@ -8,26 +8,26 @@ from pathlib import Path
 from unspool._utils import files
 from unspool.errors import ModelError
 from unspool.hub import names
-from unspool.hub.names import Name
-from unspool.hub.store import UNTAGGED, Shelf, Stored
+from unspool.hub.names import ModelName
+from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel
 
 _DEFAULT_TAG = "Q8_0"
 _SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", ".tiktoken")
 _WHOLE = ".whole"  # marks a finished download of a checkpoint
 
 
-def gguf_for(name: Name) -> Stored:
+def gguf_for(name: ModelName) -> StoredModel:
     place, tag = name
     if isinstance(place, Path):
-        return _local(place, tag) if place.is_dir() else Stored(str(place), "", place)
-    shelf = Shelf(place)
-    if stored := shelf.find(tag or UNTAGGED):
+        return _local(place, tag) if place.is_dir() else StoredModel(str(place), "", place)
+    kept = ModelFolder(place)
+    if stored := kept.find(tag or UNTAGGED):
         return stored
-    with shelf.locked():
-        return shelf.find(tag or UNTAGGED) or shelf.record(tag or UNTAGGED, _fetch(place, tag, shelf))
+    with kept.locked():
+        return kept.find(tag or UNTAGGED) or kept.record(tag or UNTAGGED, _fetch(place, tag, kept))
 
 
-def folder_for(name: Name, *, code: bool = False) -> Path:
+def folder_for(name: ModelName, *, code: bool = False) -> Path:
     """A Hugging Face folder, for a backend that reads it as it is. With `code`, its Python files too."""
     place, tag = name
     if tag or (isinstance(place, Path) and not place.is_dir()):
@@ -37,11 +37,11 @@ def folder_for(name: Name, *, code: bool = False) -> Path:
         return place
     from unspool.hub import remote
 
-    shelf = Shelf(place)
-    if not code and (found := _checkpoint_at_hand(place, shelf)):
+    kept = ModelFolder(place)
+    if not code and (found := _checkpoint_at_hand(place, kept)):
         return found
-    with shelf.locked():
-        return _download_checkpoint(place, shelf, *remote.list_files(place), code=code)
+    with kept.locked():
+        return _download_checkpoint(place, kept, *remote.list_files(place), code=code)
 
 
 def _listing(folder: Path) -> list[str]:
@@ -51,19 +51,19 @@ def _listing(folder: Path) -> list[str]:
         raise ModelError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None
 
 
-def _local(folder: Path, tag: str | None) -> Stored:
+def _local(folder: Path, tag: str | None) -> StoredModel:
     listing = _listing(folder)
     if chosen := _ready_made(str(folder), listing, tag):
         projector = names.choose_projector(listing)
-        return Stored(str(folder), tag or "", folder / chosen, folder / projector if projector else None)
+        return StoredModel(str(folder), tag or "", folder / chosen, folder / projector if projector else None)
     _require_safetensors(str(folder), listing)
     sources = [folder / file for file in listing if file.endswith((".safetensors", *_SIDE_FILES))]
     state = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in sources]
-    shelf = Shelf(f"local-{hashlib.sha256(repr(state).encode()).hexdigest()[:16]}")
-    if stored := shelf.find(tag or _DEFAULT_TAG):
+    kept = ModelFolder(f"local-{hashlib.sha256(repr(state).encode()).hexdigest()[:16]}")
+    if stored := kept.find(tag or _DEFAULT_TAG):
         return stored
-    with shelf.locked():
-        return _converted(str(folder), folder, tag, shelf)
+    with kept.locked():
+        return _converted(str(folder), folder, tag, kept)
 
 
 def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
@@ -73,31 +73,31 @@ def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
     return chosen
 
 
-def _fetch(repo: str, tag: str | None, shelf: Shelf) -> Stored:
+def _fetch(repo: str, tag: str | None, kept: ModelFolder) -> StoredModel:
     from unspool.hub import convert, remote
 
-    if folder := _checkpoint_at_hand(repo, shelf):
-        return _converted(repo, folder, tag, shelf)
+    if folder := _checkpoint_at_hand(repo, kept):
+        return _converted(repo, folder, tag, kept)
     listing, revision = remote.list_files(repo)
     if chosen := _ready_made(repo, listing, tag):
         projector = names.choose_projector(listing)
-        remote.download(repo, revision, [*names.parts_of(chosen), *filter(None, [projector])], shelf.downloads)
+        remote.download(repo, revision, [*names.parts_of(chosen), *filter(None, [projector])], kept.downloads)
         label = tag or Path(chosen).stem
-        return Stored(repo, label, shelf.downloads / chosen, shelf.downloads / projector if projector else None)
+        return StoredModel(repo, label, kept.downloads / chosen, kept.downloads / projector if projector else None)
     _require_safetensors(repo, listing)
-    remote.download(repo, revision, ["config.json"], shelf.downloads)
-    convert.check(shelf.downloads, repo, tag or _DEFAULT_TAG)  # before the weights, which may be huge
-    return _converted(repo, _download_checkpoint(repo, shelf, listing, revision), tag, shelf)
+    remote.download(repo, revision, ["config.json"], kept.downloads)
+    convert.check(kept.downloads, repo, tag or _DEFAULT_TAG)  # before the weights, which may be huge
+    return _converted(repo, _download_checkpoint(repo, kept, listing, revision), tag, kept)
 
 
-def _converted(name: str, folder: Path, tag: str | None, shelf: Shelf) -> Stored:
+def _converted(name: str, folder: Path, tag: str | None, kept: ModelFolder) -> StoredModel:
     from unspool.hub import convert
 
     tag = tag or _DEFAULT_TAG
-    if stored := shelf.find(tag):
+    if stored := kept.find(tag):
         return stored
-    target = shelf.folder / f"{tag}.gguf"
-    return shelf.record(tag, Stored(name, tag, target, convert.convert(folder, name, tag, target)))
+    target = kept.folder / f"{tag}.gguf"
+    return kept.record(tag, StoredModel(name, tag, target, convert.convert(folder, name, tag, target)))
 
 
 def _weights(listing: Iterable[str]) -> list[str]:
@@ -116,23 +116,23 @@ def _require_safetensors(name: str, listing: list[str]) -> None:
 
 
 def _download_checkpoint(
-    repo: str, shelf: Shelf, listing: list[str], revision: str | None, *, code: bool = False
+    repo: str, kept: ModelFolder, listing: list[str], revision: str | None, *, code: bool = False
 ) -> Path:
     from unspool.hub import remote
 
     _require_safetensors(repo, listing)
     endings = (*_SIDE_FILES, ".py") if code else _SIDE_FILES
     side_files = [file for file in listing if "/" not in file and file.endswith(endings)]
-    remote.download(repo, revision, [*side_files, *_weights(listing)], shelf.downloads)
-    files.write_text(shelf.downloads / _WHOLE, "")
-    return shelf.downloads
+    remote.download(repo, revision, [*side_files, *_weights(listing)], kept.downloads)
+    files.write_text(kept.downloads / _WHOLE, "")
+    return kept.downloads
 
 
-def _checkpoint_at_hand(repo: str, shelf: Shelf) -> Path | None:
+def _checkpoint_at_hand(repo: str, kept: ModelFolder) -> Path | None:
     from unspool.hub import remote
 
-    if (shelf.downloads / _WHOLE).exists():
-        return shelf.downloads
+    if (kept.downloads / _WHOLE).exists():
+        return kept.downloads
     folder = remote.shared_snapshot(repo)
     if folder is None:
         return None

@@ -15,14 +15,14 @@ UNTAGGED = "default"
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredModel:
     name: str
     tag: str
     path: Path
     projector: Path | None = None
 
 
-class Shelf:
+class ModelFolder:
     """All that is kept for one repository or local folder."""
 
     def __init__(self, key: str) -> None:
@@ -45,30 +45,30 @@ class Shelf:
         finally:
             lock.release()
 
-    def find(self, tag: str) -> Stored | None:
+    def find(self, tag: str) -> StoredModel | None:
         try:
             record = json.loads((self.folder / f"{tag}.json").read_bytes())
             projector = self.folder / record["projector"] if record["projector"] else None
-            stored = Stored(record["name"], record["tag"], self.folder / record["file"], projector)
+            stored = StoredModel(record["name"], record["tag"], self.folder / record["file"], projector)
             return stored if record["version"] == _VERSION and stored.path.exists() else None
         except (OSError, ValueError, KeyError, TypeError):  # the record is only an index, and is written again
             return None
 
-    def record(self, tag: str, stored: Stored) -> Stored:
+    def record(self, tag: str, stored: StoredModel) -> StoredModel:
         projector = stored.projector and stored.projector.relative_to(self.folder).as_posix()
         file = stored.path.relative_to(self.folder).as_posix()
         record = {"version": _VERSION, "name": stored.name, "tag": stored.tag, "file": file, "projector": projector}
         files.write_text(self.folder / f"{tag}.json", json.dumps(record))
         return stored
 
-    def models(self) -> list[Stored]:
+    def models(self) -> list[StoredModel]:
         found = (self.find(record.stem) for record in sorted(self.folder.glob("*.json")))
         return list({stored.path: stored for stored in found if stored}.values())
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
 
-    def remove(self, stored: Stored | None = None) -> None:
+    def remove(self, stored: StoredModel | None = None) -> None:
         """Remove one model, or everything. The downloads go with the last model."""
         with self.locked(), files.writing(self.folder):
             if stored is not None:
@@ -78,5 +78,5 @@ class Shelf:
                 shutil.rmtree(self.folder)
 
 
-def shelves() -> list[Shelf]:
-    return [Shelf(folder.name) for folder in sorted((files.home() / "models").glob("*")) if folder.is_dir()]
+def model_folders() -> list[ModelFolder]:
+    return [ModelFolder(folder.name) for folder in sorted((files.home() / "models").glob("*")) if folder.is_dir()]

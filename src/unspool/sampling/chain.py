@@ -16,24 +16,24 @@ from unspool.sampling.draw import draw
 from unspool.sampling.fused import FusedStages, fuse
 from unspool.sampling.sampler import Sampler
 from unspool.sampling.stage import Step, name_of
-from unspool.sampling.structure import Structure
-from unspool.sampling.transforms import REDRAW, Transform, Verdict, for_reply
+from unspool.sampling.structure import DialogueTokens
+from unspool.sampling.transforms import REDRAW, Action, Transform, for_reply
 
 Trace = list[tuple[str, Candidates]]
 """What was left after each rule, by its name. The first entry is the model's own distribution."""
 
 
-class Pick(NamedTuple):
+class Sampled(NamedTuple):
     token: int | None
     """None if a transform ended the reply."""
     trace: Trace
 
 
-class NothingLeft(SamplingError):
+class AllTokensMasked(SamplingError):
     """Every token is masked."""
 
 
-class Chain:
+class SamplerChain:
     def __init__(
         self,
         sampler: Sampler,
@@ -41,22 +41,22 @@ class Chain:
         prompt: Sequence[int],
         *,
         seed: int,
-        ends: frozenset[int],
-        ignore_ends: bool = False,
+        eog_ids: frozenset[int],
+        ignore_eos: bool = False,
         transforms: Iterable[Transform] = (),
         constraint: Constraint | None = None,
     ) -> None:
         self.seed = seed
-        self.ends = ends
+        self.eog_ids = eog_ids
         self._tokenizer = tokenizer
-        self._ignored = np.array(sorted(ends)) if ignore_ends and ends else None
-        self._transforms = for_reply(transforms, len(prompt), ends)
+        self._ignored = np.array(sorted(eog_ids)) if ignore_eos and eog_ids else None
+        self._transforms = for_reply(transforms, len(prompt), eog_ids)
         self._constraint = constraint
-        self._structure = Structure(tokenizer, prompt)
+        self._structure = DialogueTokens(tokenizer, prompt)
         self._tokens: Ids = np.array([*prompt, 0], np.int64)  # grows by doubling
         self._prompt_length = len(prompt)
         self._use(sampler)
-        self._vetoed: dict[int, list[int]] = {}
+        self._banned: dict[int, list[int]] = {}
 
     @property
     def position(self) -> int:
@@ -71,34 +71,34 @@ class Chain:
         """The tokens that a constraint leaves no choice about."""
         return self._constraint.forced() if self._constraint else []
 
-    def with_sampler(self, sampler: Sampler, seed: int) -> "Chain":
+    def with_sampler(self, sampler: Sampler, seed: int) -> "SamplerChain":
         """A fork that has drawn nothing yet, with other stages."""
-        twin = self.fork(seed)
-        twin._use(sampler)
-        return twin
+        clone = self.fork(seed)
+        clone._use(sampler)
+        return clone
 
     def _use(self, sampler: Sampler) -> None:
         self._stages = [stage for stage in sampler if not stage.is_off]
         for stage in self._stages:
             stage.check(self._tokenizer)
-        self._fused = None if self._transforms else fuse(self._stages, () if self._ignored is None else self.ends)
+        self._fused = None if self._transforms else fuse(self._stages, () if self._ignored is None else self.eog_ids)
         self._states: list[list[Any]] = [[stage.initial() for stage in self._stages]]  # before each position
 
-    def fork(self, seed: int | None = None) -> "Chain":
-        twin = copy.copy(self)
-        twin.seed = self.seed if seed is None else seed
-        twin._tokens, twin._states = self._tokens.copy(), self._states.copy()
-        twin._vetoed = {position: tokens.copy() for position, tokens in self._vetoed.items()}
-        twin._constraint = self._constraint and self._constraint.fork()
-        return twin
+    def fork(self, seed: int | None = None) -> "SamplerChain":
+        clone = copy.copy(self)
+        clone.seed = self.seed if seed is None else seed
+        clone._tokens, clone._states = self._tokens.copy(), self._states.copy()
+        clone._banned = {position: tokens.copy() for position, tokens in self._banned.items()}
+        clone._constraint = self._constraint and self._constraint.fork()
+        return clone
 
-    def pick(self, logits: Floats, *, traced: bool = True) -> Pick:
+    def pick(self, logits: Floats, *, traced: bool = True) -> Sampled:
         """Draw the next token. Nothing changes until it is accepted. Only if `traced` is its trace complete."""
         fused = None if traced else self._fused
-        unmasked = self._constraint is None and self.position not in self._vetoed
+        unmasked = self._constraint is None and self.position not in self._banned
         alone = unmasked and fused and fused.count == len(self._stages)
         if fused and alone and (quick := fused.draw(logits, self.seed, self.position)) is not None:
-            return Pick(quick, [])
+            return Sampled(quick, [])
         step = self._step()
         masked = self._mask(logits)
         if fused:
@@ -107,22 +107,22 @@ class Chain:
         while True:
             trace = self._run(masked if rejected is None else [*masked, rejected], step)
             drawn = draw(trace[-1][1], self.seed, step.position)
-            token, judge = self._judge(trace[-1][1], drawn, step)
+            token, rule = self._apply_transforms(trace[-1][1], drawn, step)
             if token is not REDRAW:
-                return Pick(None if isinstance(token, Verdict) else token, trace)
-            rejected = judge, (rejected or masked[-1])[1].without([drawn])
+                return Sampled(None if isinstance(token, Action) else token, trace)
+            rejected = rule, (rejected or masked[-1])[1].without([drawn])
 
-    def _pick_fused(self, masked: Trace, step: Step, fused: FusedStages) -> Pick:
+    def _pick_fused(self, masked: Trace, step: Step, fused: FusedStages) -> Sampled:
         """The stages before the fused ones run first. So do those, if they have been left too little to gain from."""
         before = len(self._stages) - fused.count
         trace = self._run(masked, step, slice(before))
         left = trace[-1][1]
         if left.is_whole and (token := fused.draw(left.logits, self.seed, step.position)) is not None:
-            return Pick(token, trace + trace[-1:] * fused.count)
+            return Sampled(token, trace + trace[-1:] * fused.count)
         trace = self._run(trace, step, slice(before, None))
-        return Pick(draw(trace[-1][1], self.seed, step.position), trace)
+        return Sampled(draw(trace[-1][1], self.seed, step.position), trace)
 
-    def best(self, logits: Floats, count: int) -> list[tuple[float, Pick]]:
+    def best(self, logits: Floats, count: int) -> list[tuple[float, Sampled]]:
         """Up to `count` likeliest picks, with their log-probabilities, for beam search.
 
         A log-probability is the token's share of the final distribution, times the model's own probability of
@@ -131,25 +131,25 @@ class Chain:
         step = self._step()
         masked = self._mask(logits)
         rejected = None
-        verdicts: dict[int, int | Verdict] = {}
+        actions: dict[int, int | Action] = {}
         while True:
             trace = self._run(masked if rejected is None else [*masked, rejected], step)
             raw, final = trace[0][1], trace[-1][1]
             ranked = final.ranked(count)
             for drawn, _ in ranked:
-                if drawn not in verdicts:
-                    verdicts[drawn], judge = self._judge(final, drawn, step)
-                    if verdicts[drawn] is REDRAW:
-                        rejected = judge, (rejected or masked[-1])[1].without([drawn])
-            if not any(verdicts[drawn] is REDRAW for drawn, _ in ranked):
+                if drawn not in actions:
+                    actions[drawn], rule = self._apply_transforms(final, drawn, step)
+                    if actions[drawn] is REDRAW:
+                        rejected = rule, (rejected or masked[-1])[1].without([drawn])
+            if not any(actions[drawn] is REDRAW for drawn, _ in ranked):
                 break
         offset = -raw.log_total
         if final is not raw:
             offset += raw.keep(final.unmasked().ids).log_total - final.log_total
-        picks: dict[int | Verdict, float] = {}
+        picks: dict[int | Action, float] = {}
         for drawn, logit in ranked:
-            picks.setdefault(verdicts[drawn], logit + offset)
-        return [(score, Pick(None if isinstance(t, Verdict) else t, trace)) for t, score in picks.items()]
+            picks.setdefault(actions[drawn], logit + offset)
+        return [(score, Sampled(None if isinstance(t, Action) else t, trace)) for t, score in picks.items()]
 
     def accept(self, token: int, trace: Trace) -> None:
         if self._constraint is not None:
@@ -168,13 +168,13 @@ class Chain:
         ]
         self._states.append(self._states[-1] if all(state is None for state in states) else states)
 
-    def veto(self, position: int) -> None:
+    def ban_at(self, position: int) -> None:
         """Go back to before the reply's token at `position`, and never draw that token there again."""
         if self._constraint is not None:
             self._constraint.rewind(self.position - position)
         del self._states[position + 1 :]
-        self._vetoed = {at: tokens for at, tokens in self._vetoed.items() if at <= position}
-        self._vetoed.setdefault(position, []).append(int(self._tokens[self._prompt_length + position]))
+        self._banned = {at: tokens for at, tokens in self._banned.items() if at <= position}
+        self._banned.setdefault(position, []).append(int(self._tokens[self._prompt_length + position]))
 
     def _step(self) -> Step:
         history = self._tokens[: self._prompt_length + self.position]
@@ -187,10 +187,10 @@ class Chain:
             raise SamplingError("The model's logits hold NaN or infinity. Its file may be damaged or badly quantised.")
         if self._ignored is not None:
             trace.append(("ignore_eos", trace[-1][1].without(self._ignored)))
-        if self.position in self._vetoed:
-            trace.append(("banned", trace[-1][1].without(self._vetoed[self.position])))
+        if self.position in self._banned:
+            trace.append(("banned", trace[-1][1].without(self._banned[self.position])))
         if self._constraint is not None:
-            trace.append((self._constraint.kind, self._constraint.mask(trace[-1][1], len(logits), self.ends)))
+            trace.append((self._constraint.kind, self._constraint.mask(trace[-1][1], len(logits), self.eog_ids)))
         return trace
 
     def _run(self, masked: Trace, step: Step, which: slice = slice(None)) -> Trace:
@@ -223,13 +223,13 @@ class Chain:
             return forced.with_logits(np.zeros(len(forced)))
         if best == -math.inf:
             earlier = ", ".join(rule for rule, _ in trace[1:] if rule != name)
-            raise NothingLeft(
+            raise AllTokensMasked(
                 f"{name} left no token to draw at position {self.position} of the reply. Loosen it"
                 + (f", or what ran with it: {earlier}." if earlier else ".")
             )
         raise SamplingError(f"The stage {name} returned NaN. Use minus infinity to mask a token.")
 
-    def _judge(self, final: Candidates, token: int, step: Step) -> tuple[int | Verdict, str]:
+    def _apply_transforms(self, final: Candidates, token: int, step: Step) -> tuple[int | Action, str]:
         """What the transforms make of a drawn token, and the name of the one that had the last word."""
         if not self._transforms:
             return token, ""
@@ -238,15 +238,15 @@ class Chain:
         for transform in self._transforms:
             name = f"The transform {name_of(transform)}"
             try:
-                verdict: Any = transform(step.history, probs, token)
+                action: Any = transform(step.history, probs, token)
             except Exception as error:
                 error.add_note(f"Raised in the transform {name_of(transform)}.")
                 raise
-            if isinstance(verdict, Verdict):
-                return verdict, name
-            if isinstance(verdict, bool) or not isinstance(verdict, numbers.Integral) or not 0 <= int(verdict) < size:
+            if isinstance(action, Action):
+                return action, name
+            if isinstance(action, bool) or not isinstance(action, numbers.Integral) or not 0 <= int(action) < size:
                 raise SamplingError(
-                    f"{name} returned {verdict!r:.60}. Return a token id from 0 to {size - 1}, REDRAW or END."
+                    f"{name} returned {action!r:.60}. Return a token id from 0 to {size - 1}, REDRAW or END."
                 )
-            token = int(verdict)
+            token = int(action)
         return token, ""

@@ -19,7 +19,7 @@ _FEW = 16  # candidates, for which plain Python is quicker than a dozen array op
 _U = {value: np.uint64(value) for value in (_STEP, _FIRST, _SECOND, 11, 27, 30)}
 
 
-def mix(*numbers: int) -> int:
+def hash64(*numbers: int) -> int:
     """Hash whole numbers to 64 bits."""
     state = 0
     for number in numbers:
@@ -34,7 +34,7 @@ def draw(candidates: Candidates, seed: int, position: int) -> int:
     ids = candidates.ids
     if len(ids) == 1:
         return int(ids[0])
-    key, logits = mix(seed, position), candidates.logits - candidates.best
+    key, logits = hash64(seed, position), candidates.logits - candidates.best
     if len(ids) <= _FEW:
         return max(zip(map(operator.add, logits.tolist(), _noise(ids.tolist(), key)), ids.tolist(), strict=True))[1]  # type: ignore[no-any-return]
     bits = ids.view(np.uint64) * _U[_STEP] + np.uint64(key)

@@ -8,8 +8,8 @@ import torch
 from transformers import LogitsProcessor
 
 from unspool.backends.transformers.tokenizer import TransformersTokenizer
-from unspool.sampling.chain import Chain, Trace
-from unspool.sampling.draw import mix
+from unspool.sampling.chain import SamplerChain, Trace
+from unspool.sampling.draw import hash64
 from unspool.sampling.sampler import Sampler
 from unspool.sampling.transforms import parse_transforms
 
@@ -23,7 +23,7 @@ class SamplerProcessor(LogitsProcessor):
         self._tokenizer: TransformersTokenizer | None = None
         self._transforms = parse_transforms(transform)
         self._seed = seed
-        self._rows: list[tuple[bytes, Chain, Trace]] = []
+        self._rows: list[tuple[bytes, SamplerChain, Trace]] = []
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         size = scores.shape[-1]
@@ -34,9 +34,11 @@ class SamplerProcessor(LogitsProcessor):
             past = ids[:-1].tobytes()
             parent = next((entry for entry in [*earlier[row : row + 1], *earlier] if entry[0] == past), None)
             if parent is None:
-                seed = secrets.randbits(63) if self._seed is None else mix(self._seed, row) if row else self._seed
-                ends = tokenizer.ends
-                chain = Chain(self._sampler, tokenizer, ids.tolist(), seed=seed, ends=ends, transforms=self._transforms)
+                seed = secrets.randbits(63) if self._seed is None else hash64(self._seed, row) if row else self._seed
+                eog_ids = tokenizer.eog_ids
+                chain = SamplerChain(
+                    self._sampler, tokenizer, ids.tolist(), seed=seed, eog_ids=eog_ids, transforms=self._transforms
+                )
             else:
                 chain = parent[1].fork()
                 chain.accept(int(ids[-1]), parent[2])
@@ -46,5 +48,5 @@ class SamplerProcessor(LogitsProcessor):
             results.append(final.spread(final.logits, size, -np.inf))
             if self._transforms or self._seed is not None:
                 results[-1][:] = -np.inf
-                results[-1][tokenizer.end if token is None else token] = 0
+                results[-1][tokenizer.eos_id if token is None else token] = 0
         return torch.from_numpy(np.stack(results)).to(scores)

@@ -8,7 +8,7 @@ from unspool.sampling.chain import Trace
 
 
 @dataclass(frozen=True)
-class Odds:
+class TokenLogprob:
     token: int
     text: str
     """The token alone, so part of a character shows as U+FFFD."""
@@ -20,8 +20,8 @@ class Odds:
 
 
 @dataclass(frozen=True)
-class TokenReport(Odds):
-    top: tuple[Odds, ...]
+class TokenReport(TokenLogprob):
+    top: tuple[TokenLogprob, ...]
     """The model's likeliest tokens here, best first."""
     stages: tuple[tuple[str, int], ...]
     """Each rule's name, and how many candidates it left."""
@@ -31,10 +31,10 @@ def report(token: int, trace: Trace, alternatives: int, tokenizer: Tokenizer) ->
     raw, final = trace[0][1], trace[-1][1]
     raw_total, final_total = raw.log_total, final.log_total
 
-    def odds(token: int) -> Odds:
+    def odds(token: int) -> TokenLogprob:
         probability = math.exp(final.logit_of(token) - final_total)
         removed_by = None if probability else next((n for n, left in trace if left.logit_of(token) == -math.inf), None)
-        return Odds(token, tokenizer.decode([token]), raw.logit_of(token) - raw_total, probability, removed_by)
+        return TokenLogprob(token, tokenizer.decode([token]), raw.logit_of(token) - raw_total, probability, removed_by)
 
     return TokenReport(
         **vars(odds(token)),

@@ -11,8 +11,8 @@ from unspool.backends.tokenizer import Tokenizer
 from unspool.config.params import Checked, Param, params_of
 from unspool.errors import SamplingError
 from unspool.sampling.candidates import Candidates, Floats, Ids
-from unspool.sampling.draw import mix
-from unspool.sampling.structure import Structure
+from unspool.sampling.draw import hash64
+from unspool.sampling.structure import DialogueTokens
 
 STAGES: dict[str, type["Stage"]] = {}
 """Every stage class defined so far, by name."""
@@ -28,7 +28,7 @@ class Step:
     """How many tokens the reply has so far."""
     seed: int
     tokenizer: Tokenizer
-    structure: Structure
+    structure: DialogueTokens
     state: Any = None
     """This stage's state in this sequence."""
 
@@ -38,7 +38,7 @@ class Step:
 
     def uniform(self, salt: int = 0) -> float:
         """A random number from 0 up to 1, fixed by the seed, the position and `salt`."""
-        return (mix(self.seed, self.position, salt) >> 11) / 2**53
+        return (hash64(self.seed, self.position, salt) >> 11) / 2**53
 
 
 class Stage(Checked):

@@ -14,7 +14,7 @@ _LONGEST_LABEL = 16  # tokens
 _SEARCHED = 4096  # tokens at the end of the prompt
 
 
-class Structure:
+class DialogueTokens:
     """Newlines, end-of-turn and other control tokens, and the `Name:` labels that start the prompt's lines."""
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
@@ -26,11 +26,11 @@ class Structure:
         return np.array([token in labels or self._breaks_line(token) for token in tokens.tolist()], bool)
 
     def _breaks_line(self, token: int) -> bool:
-        return token < 0 or token in self._tokenizer.controls or b"\n" in self._tokenizer.piece(token)
+        return token < 0 or token in self._tokenizer.control_ids or b"\n" in self._tokenizer.piece(token)
 
     @cached_property
     def _labels(self) -> frozenset[int]:
-        found: set[int] = set(self._tokenizer.ends)
+        found: set[int] = set(self._tokenizer.eog_ids)
         line: list[int] = []
         for token in self._prompt[-_SEARCHED:]:
             if self._breaks_line(token):

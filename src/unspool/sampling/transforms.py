@@ -10,17 +10,17 @@ from unspool.errors import OptionError
 from unspool.sampling.candidates import Floats, Ids
 
 
-class Verdict(enum.Enum):
+class Action(enum.Enum):
     REDRAW = "redraw"
     END = "end"
 
 
-REDRAW = Verdict.REDRAW
+REDRAW = Action.REDRAW
 """Mask the drawn token in the raw logits, run the stages again and draw another."""
-END = Verdict.END
+END = Action.END
 """End the reply without the drawn token."""
 
-Transform = Callable[[Ids, Floats, int], int | Verdict]
+Transform = Callable[[Ids, Floats, int], int | Action]
 """`(input_ids, next_probs, next_token)`, returning a token, `REDRAW` or `END`.
 
 One that has a method `for_reply(prompt_length, end_tokens)` is replaced by its result when a reply starts.
@@ -36,7 +36,7 @@ class EndOn:
         except TypeError:
             raise OptionError("EndOn takes token ids. Get them from model.tokenize.") from None
 
-    def __call__(self, input_ids: Ids, next_probs: Floats, next_token: int) -> int | Verdict:
+    def __call__(self, input_ids: Ids, next_probs: Floats, next_token: int) -> int | Action:
         return END if next_token in self.tokens else next_token
 
 
@@ -51,7 +51,7 @@ class MinTokens:
     def for_reply(self, prompt_length: int, end_tokens: frozenset[int]) -> "MinTokens":
         return replace(self, prompt_length=prompt_length, end_tokens=self.end_tokens | end_tokens)
 
-    def __call__(self, input_ids: Ids, next_probs: Floats, next_token: int) -> int | Verdict:
+    def __call__(self, input_ids: Ids, next_probs: Floats, next_token: int) -> int | Action:
         early = len(input_ids) - self.prompt_length < self.count
         return REDRAW if early and next_token in self.end_tokens else next_token
 

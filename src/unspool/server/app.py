@@ -13,10 +13,10 @@ from unspool.api.model import Model
 from unspool.chat.storage.store import Store
 from unspool.errors import UnspoolError
 from unspool.sampling import Sampler
-from unspool.server.guard import Guard
-from unspool.server.limits import Refusal
+from unspool.server.guard import AccessControl
+from unspool.server.limits import APIError
 from unspool.server.protocols.openai import routes as api
-from unspool.server.service import Service, refusal_for
+from unspool.server.service import Service, api_error
 from unspool.server.web import routes
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -30,13 +30,13 @@ _PAGE_HEADERS = {
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, UnspoolError):
-        error = refusal_for(error)
+        error = api_error(error)
     elif isinstance(error, HTTPException):
         hint = "Embeddings are out of scope." if "embeddings" in request.url.path else "/openapi.json lists the routes."
-        response = Refusal(f"{error.detail}. {hint}", status=error.status_code).response()
+        response = APIError(f"{error.detail}. {hint}", status=error.status_code).response()
         response.headers.update(error.headers or {})
         return response
-    return (error if isinstance(error, Refusal) else Refusal("The address holds an invalid value.")).response()
+    return (error if isinstance(error, APIError) else APIError("The address holds an invalid value.")).response()
 
 
 def create_app(
@@ -54,7 +54,7 @@ def create_app(
     service = Service(model, presets or {}, queue)
     app.include_router(api.router(service))
     app.include_router(routes.router(service, store or Store(":memory:")))
-    for kind in (Refusal, UnspoolError, HTTPException, RequestValidationError):
+    for kind in (APIError, UnspoolError, HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)
     # Read now, so that no request ever opens a file.
     static = {
@@ -73,7 +73,7 @@ def create_app(
     async def index() -> Response:
         return await asset("index.html")
 
-    app.add_middleware(Guard, key=api_key, hosts=hosts, origins=origins)
+    app.add_middleware(AccessControl, key=api_key, hosts=hosts, origins=origins)
     if origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=list(origins), allow_methods=["*"], allow_headers=["*"], expose_headers=["*"]

@@ -14,7 +14,7 @@ from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.server import limits
-from unspool.server.limits import Refusal
+from unspool.server.limits import APIError
 
 
 class Body(BaseModel):
@@ -90,7 +90,7 @@ def validated(kind: type[B], document: dict[str, Any]) -> B:
         first = error.errors()[0]
         param = str(first["loc"][0]) if first["loc"] else None
         inner = "".join(f"[{part}]" for part in first["loc"][1:] if isinstance(part, int))
-        raise Refusal(f"{param or 'The body'}{inner}: {first['msg']}.", param) from None
+        raise APIError(f"{param or 'The body'}{inner}: {first['msg']}.", param) from None
 
 
 def offered() -> dict[str, Param]:
@@ -135,7 +135,7 @@ def options_of(
             and value not in _UNSUPPORTED[field]
             and not (field == "best_of" and value == fields.get("n"))
         ):
-            raise Refusal(f"{field} is not supported here. Leave it out.", field, code="unsupported_parameter")
+            raise APIError(f"{field} is not supported here. Leave it out.", field, code="unsupported_parameter")
         if name not in known or (name == "sampler_order" and isinstance(value, list)):  # KoboldCpp's is a list
             ignored += [field] * (field not in _UNSUPPORTED)
         # Front ends send one setting under several names, and empty values for those not in use.
@@ -143,7 +143,7 @@ def options_of(
             options[name] = _checked(field, name, known[name], value)
     if preset:
         if preset not in presets:
-            raise Refusal(
+            raise APIError(
                 f"There is no preset {preset!r:.60}. This server has: {', '.join(presets) or 'none'}.", "preset"
             )
         options["preset"] = presets[preset]
@@ -160,7 +160,7 @@ def _checked(field: str, name: str, declared: Param, value: Any) -> Any:
     try:
         value = declared.check(field, value)
     except OptionError as error:
-        raise Refusal(str(error), field) from None
+        raise APIError(str(error), field) from None
     if name == "logit_bias":  # OpenAI's -100 is a ban
         return tuple((token, bias if bias > -100 else -float("inf")) for token, bias in value)
     if name in ("n", "beams"):

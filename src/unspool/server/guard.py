@@ -9,7 +9,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unspool.server.limits import Refusal
+from unspool.server.limits import APIError
 
 _OPEN = re.compile(r"/(health|openapi\.json|static/[\w.-]+)?")  # these hold nothing of anyone's
 
@@ -26,7 +26,7 @@ def _is_address(host: str) -> bool:
     return False
 
 
-class Guard:
+class AccessControl:
     def __init__(self, app: ASGIApp, *, key: str | None, hosts: Collection[str], origins: Collection[str]) -> None:
         self._app = app
         self._key = key
@@ -37,23 +37,23 @@ class Guard:
         refusal = self._check(Headers(scope=scope), scope["path"]) if scope["type"] == "http" else None
         await (self._app if refusal is None else refusal.response())(scope, receive, send)
 
-    def _check(self, headers: Headers, path: str) -> Refusal | None:
+    def _check(self, headers: Headers, path: str) -> APIError | None:
         # A web page can point a name of its own at this machine, but it cannot make the name an address.
         authority = headers.get("host", "")
         host = re.sub(r":\d+$", "", authority).lower()
         if not (_is_address(host) or host in self._hosts or "*" in self._hosts):
-            return Refusal(
+            return APIError(
                 f"The host name {host!r:.80} is not allowed. Start the server with --allow-host.", status=403
             )
         origin = headers.get("origin")
         if origin and origin.partition("://")[2] != authority and not {origin, "*"} & {*self._origins}:
-            return Refusal(
+            return APIError(
                 f"Pages from {origin!r:.80} are not allowed. Start the server with --allow-origin.", status=403
             )
         if self._key and not _OPEN.fullmatch(path):
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
-                return Refusal(
+                return APIError(
                     "Send the server's key as: Authorization: Bearer KEY", status=401, code="invalid_api_key"
                 )
         return None

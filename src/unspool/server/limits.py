@@ -34,7 +34,7 @@ class Json(Response):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(self, message: str, param: str | None = None, status: int = 400, code: str | None = None) -> None:
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
@@ -50,7 +50,7 @@ class Refusal(Exception):
 
 def at_most(count: int, limit: int, param: str, unit: str) -> None:
     if count > limit:
-        raise Refusal(f"{param} has {count:,} {unit}, and the limit is {limit:,}. Send less.", param)
+        raise APIError(f"{param} has {count:,} {unit}, and the limit is {limit:,}. Send less.", param)
 
 
 def parse_body(body: bytes) -> dict[str, Any]:
@@ -60,11 +60,11 @@ def parse_body(body: bytes) -> dict[str, Any]:
     for bracket in brackets:
         depth += 1 if bracket in b"[{" else -1
         if depth > NESTING:
-            raise Refusal(f"The body is nested more than {NESTING} deep, which is the limit. Use $ref in schemas.")
+            raise APIError(f"The body is nested more than {NESTING} deep, which is the limit. Use $ref in schemas.")
     try:
         document = json.loads(body.decode("utf-8-sig"))
     except ValueError as error:
-        raise Refusal(f"The body is not valid JSON: {error}.") from None
+        raise APIError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(document, dict):
-        raise Refusal("The body must be a JSON object.")
+        raise APIError("The body must be a JSON object.")
     return document

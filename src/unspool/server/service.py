@@ -20,21 +20,21 @@ from unspool.frontend.options import request_options
 from unspool.frontend.reply import Reply
 from unspool.sampling import Sampler
 from unspool.server import limits
-from unspool.server.limits import Json, Refusal
+from unspool.server.limits import APIError, Json
 
 STALLED_SECONDS = 30.0
 """How long a client may send or read nothing before it is dropped."""
 
 
-def refusal_for(error: UnspoolError, subject: str | None = None) -> Refusal:
+def api_error(error: UnspoolError, subject: str | None = None) -> APIError:
     """The field at fault is the one that the message starts with, or else `subject`."""
     if isinstance(error, ContextOverflow):
-        return Refusal(str(error), subject, code="context_length_exceeded")
+        return APIError(str(error), subject, code="context_length_exceeded")
     if isinstance(error, InputError | SamplingError):
         named = re.match(r"(?:The )?([a-z_]+)", str(error))
         known = named and named[1] in (*request_options(), "messages", "tools")
-        return Refusal(str(error), named[1] if named and known else subject)
-    return Refusal(
+        return APIError(str(error), named[1] if named and known else subject)
+    return APIError(
         str(error), status=503 if isinstance(error, ModelClosed) else 500 if isinstance(error, BackendError) else 507
     )
 
@@ -59,7 +59,7 @@ class Service:
         return generate_latest(self._registry)
 
     async def read(self, request: Request) -> dict[str, Any]:
-        too_large = Refusal(
+        too_large = APIError(
             f"The body is over {limits.BODY_BYTES >> 20} MiB, which is the limit. Send less.", status=413
         )
         if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
@@ -71,7 +71,7 @@ class Service:
                 if len(body) > limits.BODY_BYTES:
                     raise too_large
         except (TimeoutError, ClientDisconnect):
-            raise Refusal("The body did not arrive whole.", status=408) from None
+            raise APIError("The body did not arrive whole.", status=408) from None
         if len(body) < 2**16:
             return limits.parse_body(bytes(body))
         return await run_in_threadpool(limits.parse_body, bytes(body))
@@ -81,7 +81,7 @@ class Service:
         """Room for `count` sequences. The replies that are put in the list are cancelled and counted at the end."""
         if self._in_hand and self._in_hand + count > self._capacity:
             self._refused.inc()
-            raise Refusal(
+            raise APIError(
                 f"The server has {self._in_hand} replies in hand. Try again shortly.", status=429, code="server_busy"
             )
         self._in_hand += count
@@ -134,8 +134,8 @@ class Exchange(Response):
                         task.cancel()
                 for task in done:
                     task.result()
-        except (Refusal, UnspoolError) as error:
-            refusal = error if isinstance(error, Refusal) else refusal_for(error, self._subject)
+        except (APIError, UnspoolError) as error:
+            refusal = error if isinstance(error, APIError) else api_error(error, self._subject)
             await refusal.response()(scope, receive, send)
 
     async def _answer(
@@ -160,7 +160,7 @@ class Exchange(Response):
                     async for event in events:
                         await emit(event)
             except UnspoolError as error:
-                await emit(refusal_for(error, self._subject).body())
+                await emit(api_error(error, self._subject).body())
             await send({"type": "http.response.body", "body": b""})
 
 

@@ -10,7 +10,7 @@ from unspool.backends.tokenizer import any_of
 _START = "\ud800"  # stands before the first character that is not whitespace; decoded text never holds it
 
 
-class Phrases:
+class PhraseMatcher:
     """Strings to look for in text that is still growing."""
 
     def __init__(self, phrases: Iterable[str]) -> None:
@@ -37,27 +37,27 @@ class Phrases:
         return len(text)
 
 
-class TextStream:
+class Detokenizer:
     """Tokens wait while they might be part of a banned phrase; then text waits while it might start a stop string."""
 
-    def __init__(self, stop: Iterable[str] = (), banned: Iterable[str] = (), not_first: Iterable[str] = ()) -> None:
-        """`not_first` are phrases that are banned only at the very start."""
+    def __init__(self, stop: Iterable[str] = (), banned: Iterable[str] = (), banned_first: Iterable[str] = ()) -> None:
+        """`banned_first` are phrases that are banned only at the very start."""
         self.pieces: list[str] = []
         """The text released so far."""
         self.stopped = False
         self.settled = 0
         """How many tokens can no longer be rolled back."""
-        self._stop = Phrases(stop)
-        self._banned = Phrases(map(str.casefold, [*banned, *(_START + phrase for phrase in not_first)]))
+        self._stop = PhraseMatcher(stop)
+        self._banned = PhraseMatcher(map(str.casefold, [*banned, *(_START + phrase for phrase in banned_first)]))
         self._unsettled: list[tuple[bytes, str]] = []  # for each token: the unfinished bytes before it, and its text
         self._unfinished = b""
         self._held = ""
         self._begun = False
 
-    def fork(self) -> "TextStream":
-        twin = copy.copy(self)
-        twin.pieces, twin._unsettled = self.pieces.copy(), self._unsettled.copy()
-        return twin
+    def fork(self) -> "Detokenizer":
+        clone = copy.copy(self)
+        clone.pieces, clone._unsettled = self.pieces.copy(), self._unsettled.copy()
+        return clone
 
     def push(self, piece: bytes) -> int | None:
         """Add a token. If it completes a banned phrase, go back to the token where that began, and return its index."""

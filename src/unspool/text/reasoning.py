@@ -1,6 +1,6 @@
 """Tell a reply's reasoning block from its answer, while it streams."""
 
-from unspool.text.detokenizer import Phrases
+from unspool.text.detokenizer import PhraseMatcher
 
 _BLOCKS = {
     "<think>": "</think>",
@@ -22,7 +22,7 @@ def closing_of(opening: str) -> str:
     return _BLOCKS[opening]
 
 
-class Splitter:
+class ReasoningParser:
     """A block counts only at the start of a reply. Whitespace before the answer is dropped."""
 
     def __init__(self, opening: str = "") -> None:
@@ -45,7 +45,7 @@ class Splitter:
         if self._closing is not None:
             thought, closed, rest = self._held.partition(self._closing)
             if not closed:
-                safe = Phrases([self._closing]).opening(thought)
+                safe = PhraseMatcher([self._closing]).opening(thought)
                 thought, rest = thought[:safe], thought[safe:]
             self.reasoning, self._held = self.reasoning + thought, rest
             if not closed:
@@ -66,6 +66,6 @@ class Splitter:
 
 def split(text: str, opening: str = "") -> tuple[str | None, str]:
     """A whole reply's reasoning, if it has any, and its answer."""
-    splitter = Splitter(opening)
+    splitter = ReasoningParser(opening)
     answer = splitter.push(text) + splitter.finish()
     return splitter.reasoning, answer

@@ -13,7 +13,7 @@ from unspool.text import jinja, marks
 Entry = dict[str, Any]
 """A message as templates take it: `role`, `content` as a string, and whatever else it carries."""
 
-NEUTRAL = "(Go on.)"
+PLACEHOLDER_TEXT = "(Go on.)"
 """The user's turn that stands in where a template needs one and there is none."""
 
 _TRANSCRIPT = (
@@ -46,27 +46,27 @@ class ChatTemplate:
         self._template = jinja.compile_template(self.source)
         self._markers = inside(
             text
-            for text, token in tokenizer.markers.items()
-            if token in tokenizer.controls or (text.strip() and text in self.source)
+            for text, token in tokenizer.added_tokens.items()
+            if token in tokenizer.control_ids or (text.strip() and text in self.source)
         )
         self._variables = {
-            "bos_token": "" if tokenizer.start is None else tokenizer.decode([tokenizer.start]),
-            "eos_token": "" if tokenizer.end is None else tokenizer.decode([tokenizer.end]),
+            "bos_token": "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id]),
+            "eos_token": "" if tokenizer.eos_id is None else tokenizer.decode([tokenizer.eos_id]),
             **({} if source else {"assistant": "Assistant"}),
         }
 
     @cached_property
-    def ends(self) -> frozenset[int]:
+    def eog_ids(self) -> frozenset[int]:
         """The tokens that end a reply: the model's, its start token, and the one that closes the assistant's turn."""
         tokenizer = self._tokenizer
-        found = {*tokenizer.ends, tokenizer.start if tokenizer.start in tokenizer.controls else None}
+        found = {*tokenizer.eog_ids, tokenizer.bos_id if tokenizer.bos_id in tokenizer.control_ids else None}
         exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
         try:
             text, spans = self.render(exchange, {}, datetime.now(), prompt=False)
         except TemplateError:
             text, spans = "", {}
         if 1 in spans and (closer := tokenizer.control_pattern.match(text[spans[1][1] :].lstrip())):
-            found.add(tokenizer.markers[closer[0]])
+            found.add(tokenizer.added_tokens[closer[0]])
         return frozenset(token for token in found if token is not None)
 
     def guard(self, value: Any) -> Any:
@@ -133,12 +133,12 @@ def _search(text: str, entries: Sequence[Entry], guesses: dict[int, tuple[int, i
     return spans
 
 
-Shape = Callable[[list[Entry]], list[Entry]]
+Reshape = Callable[[list[Entry]], list[Entry]]
 
 
-def _shapes(merge: bool) -> Iterator[Shape]:
+def _shapes(merge: bool) -> Iterator[Reshape]:
     """Ways to present a history, from the most faithful to the most widely accepted."""
-    shapes: list[Shape] = [_alternating, lambda entries: _alternating(_without_system(entries))]
+    shapes: list[Reshape] = [_alternating, lambda entries: _alternating(_without_system(entries))]
     if not merge:
         shapes.insert(0, list)
     yield from shapes
@@ -155,7 +155,7 @@ def _alternating(entries: list[Entry]) -> list[Entry]:
             merged[-1] = {"role": role, "content": merged[-1]["content"] + joint + entry["content"]}
             continue
         if role == "assistant" and all(earlier["role"] == "system" for earlier in merged):
-            merged.append({"role": "user", "content": NEUTRAL})
+            merged.append({"role": "user", "content": PLACEHOLDER_TEXT})
         merged.append(entry)
     return merged
 

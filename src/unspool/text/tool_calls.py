@@ -7,7 +7,7 @@ import string
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unspool.text.detokenizer import Phrases
+from unspool.text.detokenizer import PhraseMatcher
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class CallPiece(NamedTuple):
     name: str | None = None
 
 
-class CallReader:
+class ToolCallParser:
     """Relies on the grammar that shaped the reply: it finds the edges, and does not validate."""
 
     def __init__(self, form: ToolFormat) -> None:
         self.calls: list[dict[str, Any]] = []
         """In OpenAI's form. If the reply is cut short, so are the last one's arguments."""
         self._form = form
-        self._opening = Phrases([form.opening or form.before_name])
+        self._opening = PhraseMatcher([form.opening or form.before_name])
         self._head = re.compile(rf"{re.escape(form.before_name)}([\w.-]+){re.escape(form.before_arguments)}")
         self._held = ""
         self._has_text = self._calling = False

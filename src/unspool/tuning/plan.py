@@ -13,9 +13,9 @@ from unspool.api.model import Model
 from unspool.config.params import Checked, param
 from unspool.errors import OptionError
 from unspool.hub import names
-from unspool.sampling.draw import mix
+from unspool.sampling.draw import hash64
 from unspool.sampling.stage import name_of
-from unspool.tuning.evaluation.evaluator import Recipe, Unit
+from unspool.tuning.evaluation.evaluator import EvalConfig, Unit
 
 _CHECKED_OUTPUTS = 48  # for each contender, unless that takes more than the most seeds for a case
 _MOST_SEEDS = 16
@@ -63,8 +63,8 @@ class Plan(Checked):
         checked = order[:held] or order
         fresh = self.check_seeds or max(4, min(_MOST_SEEDS, math.ceil(_CHECKED_OUTPUTS / len(checked))))
         return (
-            [(case, mix(seed, case, sample) >> 33) for sample in range(samples) for case in order[held:]],
-            [(case, mix(seed, case, sample, 1) >> 33) for case in checked for sample in range(fresh)],
+            [(case, hash64(seed, case, sample) >> 33) for sample in range(samples) for case in order[held:]],
+            [(case, hash64(seed, case, sample, 1) >> 33) for case in checked for sample in range(fresh)],
             held,
         )
 
@@ -84,23 +84,23 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _model_identity(recipe: Recipe) -> Any:
-    if recipe.endpoint:
-        return recipe.endpoint, recipe.model
-    if isinstance(recipe.model, Model):
-        return recipe.model.name, recipe.model.context
-    place, tag = names.parse(recipe.model)
+def _model_identity(config: EvalConfig) -> Any:
+    if config.endpoint:
+        return config.endpoint, config.model
+    if isinstance(config.model, Model):
+        return config.model.name, config.model.context
+    place, tag = names.parse(config.model)
     paths = [] if isinstance(place, str) else sorted(place.glob("*.*")) if place.is_dir() else [place]
-    settings = {name: value for name, value in recipe.settings.items() if name not in _WITHOUT_EFFECT}
+    settings = {name: value for name, value in config.settings.items() if name not in _WITHOUT_EFFECT}
     return str(place), tag, [(path.stat().st_size, path.stat().st_mtime_ns) for path in paths], settings
 
 
-def experiment(recipe: Recipe, **more: Any) -> dict[str, str]:
+def experiment(config: EvalConfig, **more: Any) -> dict[str, str]:
     """A digest of each thing that scores depend on, by the name that a message gives it."""
-    scoring = recipe.scoring
+    scoring = config.scoring
     parts = {
-        "cases": [(case.prompt, case.messages, case.references) for case in recipe.cases],
-        "model": _model_identity(recipe),
+        "cases": [(case.prompt, case.messages, case.references) for case in config.cases],
+        "model": _model_identity(config),
         "metrics": [
             scoring.metrics,
             scoring.language,
@@ -109,7 +109,7 @@ def experiment(recipe: Recipe, **more: Any) -> dict[str, str]:
             scoring.idf,
             scoring.judge,
         ],
-        "options": recipe.options,
+        "options": config.options,
         **more,
     }
     digests = {what: hashlib.sha256(ascii(_plain(value)).encode()).hexdigest()[:16] for what, value in parts.items()}

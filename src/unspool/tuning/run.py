@@ -16,14 +16,14 @@ from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.tuning.cases import Case, read_cases
-from unspool.tuning.evaluation.evaluator import Recipe
-from unspool.tuning.evaluation.executors import Cluster, Here
+from unspool.tuning.evaluation.evaluator import EvalConfig
+from unspool.tuning.evaluation.executors import LocalExecutor, RayExecutor
 from unspool.tuning.metrics.scorer import Metric, checked_scoring
 from unspool.tuning.plan import Plan, experiment
 from unspool.tuning.report.html import write_report
 from unspool.tuning.report.result import Result
 from unspool.tuning.search import study, verdict
-from unspool.tuning.search.optimizer import Goal, Search
+from unspool.tuning.search.optimizer import Goal, Optimizer
 from unspool.tuning.search.space import Ranges, search_space
 
 _USUAL_LENGTH = 128  # tokens, unless max_tokens is given
@@ -66,7 +66,7 @@ def tune(
     fixed = {name: value for name, value in options.items() if name in stage_options()}
     search_space(ranges or {}, only, fixed, 2048)  # its mistakes too are reported before any model loads
     units, fresh, held_out = plan.units(len(read), seed, diversity_counts="diversity" in scoring.names)
-    recipe = Recipe(
+    config = EvalConfig(
         read, scoring, model, settings, options, plan.endpoint, os.environ.get("UNSPOOL_API_KEY"), plan.timeout
     )
     goal, folder = Goal(scoring.names, plan.min_diversity), located(out)
@@ -77,11 +77,13 @@ def tune(
 
     with study.opened(folder, plan.storage, len(metrics)) as stored:
         study.require_same(
-            stored, experiment(recipe, ranges=[ranges or {}, sorted(only or ())], samples=[units, goal.floor]), folder
+            stored, experiment(config, ranges=[ranges or {}, sorted(only or ())], samples=[units, goal.floor]), folder
         )
-        with closing(Cluster(recipe, plan.ray) if plan.ray else Here(recipe)) as workers:
-            context, default = workers.call("facts")
-            search = Search(stored, workers, search_space(ranges or {}, only, fixed, context), goal, units, sampler_for)
+        with closing(RayExecutor(config, plan.ray) if plan.ray else LocalExecutor(config)) as executor:
+            context, default = executor.call("facts")
+            search = Optimizer(
+                stored, executor, search_space(ranges or {}, only, fixed, context), goal, units, sampler_for
+            )
             search.run(
                 plan.search,
                 trials=plan.trials,

@@ -58,7 +58,7 @@ def scripted(tokenizer, replies):
 @pytest.mark.parametrize("choice", ["required", "weather"])
 def test_even_a_babbling_model_keeps_to_the_schema(kind, choice, control):
     tokenizer = FakeTokenizer(extra=["[TOOL_CALLS]", "<tool_call>"])
-    tokenizer.controls |= {tokenizer.size - 1, tokenizer.size - 2} if control else set()
+    tokenizer.control_ids |= {tokenizer.size - 1, tokenizer.size - 2} if control else set()
     model = fake_model(babble, template=TEMPLATES[kind][0], context=1024, tokenizer=tokenizer)
     for seed in range(3):
         (call,) = model.chat(tools=TOOLS).send("a", tool_choice=choice, parallel_tool_calls=False, seed=seed).tool_calls
@@ -73,7 +73,7 @@ def test_even_a_babbling_model_keeps_to_the_schema(kind, choice, control):
 def test_calls_are_read_however_the_text_is_split(cuts):
     arguments = [{"a": ["}", '\\"']}, {}]
     text = "See <tool\n" + "\n".join(tool_calls.write_call(f"f{at}", one) for at, one in enumerate(arguments))
-    reader = tool_calls.CallReader(tool_calls.HERMES)
+    reader = tool_calls.ToolCallParser(tool_calls.HERMES)
     results = [reader.push(piece) for piece in in_pieces(text, cuts)] + [reader.push("", last=True)]
     assert "".join(shown for shown, _ in results) == "See <tool"
     streamed = [

@@ -81,7 +81,7 @@ def test_penalties_agree_with_llama_cpp(window):
 
 
 def test_dry_agrees_with_llama_cpp(smol):
-    tokenizer, rng, penalised = smol.runtime.tokenizer, np.random.default_rng(2), 0
+    tokenizer, rng, penalised = smol.client.tokenizer, np.random.default_rng(2), 0
     words = smol.tokenize(" a b c") * 6 + smol.tokenize(":") + smol.tokenize('."')
     for _ in range(40):
         history = [*rng.choice(words, 40).tolist()] * 2
@@ -90,7 +90,7 @@ def test_dry_agrees_with_llama_cpp(smol):
         reference = lib.llama_sampler_init_dry(tokenizer._vocab, 0.8, 1.75, 2, 64, breakers, 2)
         theirs, _ = left_by_llama(reference, np.zeros(tokenizer.size, np.float32), history)
         dry = s.Sampler(s.DRY(0.8, 1.75, 2, 64, (":", '"'), penalize_all=True))
-        chain = s.chain.Chain(dry, tokenizer, history, seed=0, ends=frozenset())
+        chain = s.chain.SamplerChain(dry, tokenizer, history, seed=0, eog_ids=frozenset())
         np.testing.assert_allclose(
             chain.pick(np.zeros(tokenizer.size, np.float32)).trace[-1][1].logits, theirs, rtol=1e-4
         )

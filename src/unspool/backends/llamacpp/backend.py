@@ -114,7 +114,7 @@ class LlamaBackend(Backend):
                     with self._on_kernels():
                         rows = vision.rows(tile)
                     self._forward_rows(chunk.sequence, rows, chunk.start + at - row, tile.sees_ahead)
-        return Chunk(chunk.sequence, chunk.tokens[text_from:], chunk.start + text_from, chunk.outputs)
+        return Chunk(chunk.sequence, chunk.tokens[text_from:], chunk.start + text_from, chunk.num_logits)
 
     def _forward_rows(self, sequence: int, rows: Logits, start: int, sees_ahead: bool) -> None:
         step = lib.llama_n_ubatch(self._context)
@@ -144,7 +144,7 @@ class LlamaBackend(Backend):
         lib.llama_batch_ext_clear(batch)
         count = 0
         for chunk in chunks:
-            first_output = chunk.start + len(chunk.tokens) - chunk.outputs
+            first_output = chunk.start + len(chunk.tokens) - chunk.num_logits
             for at, token in enumerate(chunk.tokens, chunk.start):
                 if lib.llama_batch_ext_add_token(batch, chunk.sequence, token) < 0:
                     raise BackendError(f"llama.cpp refused token {token} as entry {count} of a batch.")
@@ -158,7 +158,7 @@ class LlamaBackend(Backend):
     def _forward_text(self, chunks: Sequence[Chunk]) -> list[Logits]:
         if count := self._fill_batch(chunks):
             self._process(count)
-        rows = sum(chunk.outputs for chunk in chunks)
+        rows = sum(chunk.num_logits for chunk in chunks)
         logits = np.empty((0, self.tokenizer.size), np.float32)
         if rows:
             address = ctypes.addressof(lib.llama_get_logits(self._context).contents)
@@ -167,8 +167,8 @@ class LlamaBackend(Backend):
             logits.flags.writeable = False
         results, row = [], 0
         for chunk in chunks:
-            results.append(logits[row : row + chunk.outputs])
-            row += chunk.outputs
+            results.append(logits[row : row + chunk.num_logits])
+            row += chunk.num_logits
         return results
 
     def _process(self, count: int, tolerated: int = 0) -> None:
@@ -181,7 +181,7 @@ class LlamaBackend(Backend):
         if code == _ABORTED:
             raise Interrupted
         if code and code != tolerated:
-            raise BackendError(f"llama.cpp failed to evaluate a batch (code {code}): {native.complaint()}.")
+            raise BackendError(f"llama.cpp failed to evaluate a batch (code {code}): {native.last_error()}.")
         self._unrotated.clear()
 
     def _on_kernels(self, stop: ctypes.Array[ctypes.c_char] | None = None) -> AbstractContextManager[None]:

@@ -22,25 +22,25 @@ lib: Any = _bindings
 _ERROR_LEVEL = 4
 _GPU_KINDS = (1, 2)  # dedicated, integrated
 _log = logging.getLogger("unspool.llama")
-_complaints: deque[str] = deque(maxlen=3)
+_errors: deque[str] = deque(maxlen=3)
 
 
-def _hear(level: int, text: bytes, _: object) -> None:
+def _on_log(level: int, text: bytes, _: object) -> None:
     line = text.decode(errors="replace").strip()
     if level == _ERROR_LEVEL:
-        _complaints.append(line)
+        _errors.append(line)
     _log.debug("%s", line)
 
 
-log_callback = lib.llama_log_callback(_hear)
+log_callback = lib.llama_log_callback(_on_log)
 lib.llama_log_set(log_callback, None)
 lib.llama_backend_init()
 
 
-def complaint() -> str:
+def last_error() -> str:
     """What llama.cpp last logged as an error. Reading forgets it."""
-    said = "; ".join(_complaints)
-    _complaints.clear()
+    said = "; ".join(_errors)
+    _errors.clear()
     return said or "it gave no reason"
 
 
@@ -68,12 +68,12 @@ def load_model(paths: Sequence[Path], **fields: Any) -> Any:
     params = lib.llama_model_default_params()
     for name, value in fields.items():
         setattr(params, name, value)
-    _complaints.clear()
+    _errors.clear()
     names = (ctypes.c_char_p * len(paths))(*map(os.fsencode, paths))
     model = lib.llama_model_load_from_splits(names, len(paths), params)
     if not model:
         raise ModelError(
-            f"llama.cpp cannot load {paths[0]}: {complaint()}. The file may be damaged, too large for this "
+            f"llama.cpp cannot load {paths[0]}: {last_error()}. The file may be damaged, too large for this "
             "machine, or newer than the installed llama-cpp-python."
         )
     return model
@@ -84,20 +84,20 @@ def new_context(model: Any, **fields: Any) -> Any:
     params = lib.llama_context_default_params()
     for name, value in fields.items():
         setattr(params, name, value)
-    _complaints.clear()
+    _errors.clear()
     context = lib.llama_init_from_model(model, params)
     if not context:
         raise ModelError(
-            f"llama.cpp cannot make a cache of {params.n_ctx} tokens: {complaint()}. Lower context or gpu_layers."
+            f"llama.cpp cannot make a cache of {params.n_ctx} tokens: {last_error()}. Lower context or gpu_layers."
         )
     return context
 
 
 def apply_adapter(model: Any, context: Any, path: Path, scale: float) -> None:
     """The model owns the adapter, and frees it."""
-    _complaints.clear()
+    _errors.clear()
     adapter = lib.llama_adapter_lora_init(model, os.fsencode(path))
     if not adapter or lib.llama_set_adapters_lora(
         context, (lib.llama_adapter_lora_p_ctypes * 1)(adapter), 1, (ctypes.c_float * 1)(scale)
     ):
-        raise ModelError(f"The adapter {path} does not fit this model: {complaint()}. Pass a GGUF LoRA made for it.")
+        raise ModelError(f"The adapter {path} does not fit this model: {last_error()}. Pass a GGUF LoRA made for it.")

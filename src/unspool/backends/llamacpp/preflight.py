@@ -73,12 +73,12 @@ def _load(path: str, lora: str, projector: str) -> None:
 
 
 def _quantise(source: str, target: str, kind: str) -> None:
-    from unspool.backends.llamacpp.native import complaint, lib
+    from unspool.backends.llamacpp.native import last_error, lib
 
     params = lib.llama_model_quantize_default_params()
     params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if lib.llama_model_quantize(os.fsencode(source), os.fsencode(target), params):
-        sys.exit(complaint())
+        sys.exit(last_error())
 
 
 if __name__ == "__main__":

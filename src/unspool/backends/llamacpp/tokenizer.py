@@ -22,22 +22,24 @@ class LlamaTokenizer(Tokenizer):
         self._changed = threading.Condition()
         self._known: dict[int, bytes] = {}
         self.size = lib.llama_vocab_n_tokens(vocab)
-        self.start, self.end, turn_end = (
+        self.bos_id, self.eos_id, turn_end = (
             token if 0 <= token < self.size else None
             for token in (lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab), lib.llama_vocab_eot(vocab))
         )
-        self.adds_start = bool(lib.llama_vocab_get_add_bos(vocab)) and self.start is not None
+        self.adds_bos = bool(lib.llama_vocab_get_add_bos(vocab)) and self.bos_id is not None
         # Once for every token, so without the bindings' conversions and without giving up the GIL.
         attribute = ctypes.PyDLL(lib._lib._name).llama_vocab_get_attr
         kinds = map(attribute, itertools.repeat(ctypes.c_void_p(vocab)), range(self.size))
         special = {token: kind for token, kind in enumerate(kinds) if kind & _MARKER}
-        self.markers = {text: token for token in special if (text := self.decode([token]))}
-        self.ends = frozenset(
+        self.added_tokens = {text: token for token in special if (text := self.decode([token]))}
+        self.eog_ids = frozenset(
             token
-            for token in (*special, self.end, turn_end)
+            for token in (*special, self.eos_id, turn_end)
             if token is not None and lib.llama_vocab_is_eog(vocab, token)
         )
-        self.controls = frozenset(token for token, kind in special.items() if kind & _CONTROL or token in self.ends)
+        self.control_ids = frozenset(
+            token for token, kind in special.items() if kind & _CONTROL or token in self.eog_ids
+        )
 
     def close(self) -> None:
         with self._changed:

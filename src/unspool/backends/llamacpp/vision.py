@@ -53,7 +53,7 @@ class Vision:
         self._context = mtmd.mtmd_init_from_file(os.fsencode(path), model, params)
         if not self._context:
             raise ModelError(
-                f"The projector {path} does not fit this model: {native.complaint()}. Pass its own mmproj."
+                f"The projector {path} does not fit this model: {native.last_error()}. Pass its own mmproj."
             )
         if not mtmd.mtmd_support_vision(self._context) or mtmd.mtmd_decode_use_mrope(self._context):
             self.close()
@@ -90,7 +90,7 @@ class Vision:
     def rows(self, tile: Tile) -> NDArray[np.float32]:
         if tile.rows is None:
             if mtmd.mtmd_encode_chunk(self._context, tile.chunk):
-                raise BackendError(f"llama.cpp failed to encode an image: {native.complaint()}.")
+                raise BackendError(f"llama.cpp failed to encode an image: {native.last_error()}.")
             tile.rows = np.ctypeslib.as_array(
                 mtmd.mtmd_get_output_embd(self._context), (tile.count, self._width)
             ).copy()
@@ -109,7 +109,7 @@ class Vision:
         failed = mtmd.mtmd_tokenize(self._context, chunks, ctypes.byref(text), (ctypes.c_void_p * 1)(bitmap), 1)
         mtmd.mtmd_bitmap_free(bitmap)
         if failed:
-            raise InputError(f"llama.cpp cannot prepare this image: {native.complaint()}. Try a smaller one.")
+            raise InputError(f"llama.cpp cannot prepare this image: {native.last_error()}. Try a smaller one.")
         rows = 0
         for index in range(mtmd.mtmd_input_chunks_size(chunks)):
             chunk = mtmd.mtmd_input_chunks_get(chunks, index)

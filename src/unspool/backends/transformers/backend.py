@@ -12,24 +12,24 @@ from torch.nn.functional import pad
 
 from unspool.backends.base import Backend, Chunk, Info, Logits
 from unspool.backends.tokenizer import Tokenizer
-from unspool.backends.transformers.probe import Layers, Traits, cache_of, layers_of, rotate
+from unspool.backends.transformers.probe import Capabilities, Layers, cache_of, layers_of, rotate
 
 _SHORT_PROMPT = 64  # tokens; new prompts up to this long are padded and evaluated together
 
 
 class _Torch(Backend):
-    def __init__(self, model: Any, tokenizer: Tokenizer, info: Info, traits: Traits) -> None:
+    def __init__(self, model: Any, tokenizer: Tokenizer, info: Info, capabilities: Capabilities) -> None:
         self.info = info
         self.tokenizer = tokenizer
         self._model = model
         self._device = model.device
-        self._traits = traits
+        self._capabilities = capabilities
 
-    def _call(self, tokens: list[list[int]], outputs: int, **arguments: Any) -> Any:
+    def _call(self, tokens: list[list[int]], num_logits: int, **arguments: Any) -> Any:
         if torch.get_num_threads() != self.info.threads:
             torch.set_num_threads(self.info.threads)
-        if "logits_to_keep" in self._traits.arguments:
-            arguments["logits_to_keep"] = max(1, outputs)
+        if "logits_to_keep" in self._capabilities.arguments:
+            arguments["logits_to_keep"] = max(1, num_logits)
         return self._model(input_ids=torch.tensor(tokens, device=self._device), use_cache=True, **arguments)
 
     @staticmethod
@@ -40,8 +40,8 @@ class _Torch(Backend):
 class KeyValueBackend(_Torch):
     """Sequences that step together stay stacked in one cache, padded on the left, until the group changes."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, info: Info, traits: Traits) -> None:
-        super().__init__(model, tokenizer, info, traits)
+    def __init__(self, model: Any, tokenizer: Tokenizer, info: Info, capabilities: Capabilities) -> None:
+        super().__init__(model, tokenizer, info, capabilities)
         self._apart: dict[int, Layers] = {}
         self._stacked: dict[int, int] = {}  # the stack's rows in order: each sequence with its length
         self._stack: Any = None
@@ -51,7 +51,7 @@ class KeyValueBackend(_Torch):
         groups: dict[object, list[Chunk]] = defaultdict(list)
         for chunk in chunks:
             size = "new" if not chunk.start and len(chunk.tokens) <= _SHORT_PROMPT else len(chunk.tokens)
-            groups[size if "position_ids" in self._traits.arguments else -chunk.sequence].append(chunk)
+            groups[size if "position_ids" in self._capabilities.arguments else -chunk.sequence].append(chunk)
         results: dict[int, Logits] = {}
         for group in groups.values():
             results |= self._forward_together(group)
@@ -66,17 +66,17 @@ class KeyValueBackend(_Torch):
         lengths = [chunk.start + len(chunk.tokens) for chunk in chunks]
         ends = torch.tensor(lengths, device=self._device)[:, None]
         arguments = {"attention_mask": (torch.arange(-past - width, 0, device=self._device) >= -ends).long()}
-        if "position_ids" in self._traits.arguments:
+        if "position_ids" in self._capabilities.arguments:
             arguments["position_ids"] = (ends + torch.arange(-width, 0, device=self._device)).clamp(min=0)
         tokens = [[0] * (width - len(chunk.tokens)) + list(chunk.tokens) for chunk in chunks]
         try:
-            outputs = max(chunk.outputs for chunk in chunks)
-            logits = self._call(tokens, outputs, cache=self._stack, **arguments).logits
+            num_logits = max(chunk.num_logits for chunk in chunks)
+            logits = self._call(tokens, num_logits, cache=self._stack, **arguments).logits
         except BaseException:
             self._unstack(past)  # some layers may have grown
             raise
         self._stacked = dict(zip(self._stacked, lengths, strict=True))
-        return {chunk.sequence: self._last(rows, chunk.outputs) for chunk, rows in zip(chunks, logits, strict=True)}
+        return {chunk.sequence: self._last(rows, chunk.num_logits) for chunk, rows in zip(chunks, logits, strict=True)}
 
     def _padded(self, chunks: list[Chunk]) -> Layers:
         past = max(chunk.start for chunk in chunks)
@@ -117,7 +117,7 @@ class KeyValueBackend(_Torch):
 
     @torch.inference_mode()
     def shift(self, sequence: int, start: int, end: int) -> bool:
-        frequencies = self._traits.frequencies
+        frequencies = self._capabilities.frequencies
         if frequencies is None:
             return False
         layers = self._layers(sequence)
@@ -153,8 +153,8 @@ def _sliced(layers: Layers, start: int, end: int | None) -> Layers:
 class StatefulBackend(_Torch):
     """For recurrent, hybrid and unknown caches: each sequence runs alone, and its state only moves forward."""
 
-    def __init__(self, model: Any, tokenizer: Tokenizer, info: Info, traits: Traits) -> None:
-        super().__init__(model, tokenizer, info, traits)
+    def __init__(self, model: Any, tokenizer: Tokenizer, info: Info, capabilities: Capabilities) -> None:
+        super().__init__(model, tokenizer, info, capabilities)
         self._states: dict[int, tuple[list[int], Any]] = {}
 
     @torch.inference_mode()
@@ -162,18 +162,18 @@ class StatefulBackend(_Torch):
         return [self._forward(chunk) for chunk in chunks]
 
     def _forward(self, chunk: Chunk) -> Logits:
-        name = self._traits.cache_name
+        name = self._capabilities.cache_name
         known, cache = self._states.pop(chunk.sequence, ([], None))
         tokens = [*known, *chunk.tokens]
         # Several of these models take only one token at a time once they have a state.
         steps = [tokens] if cache is None else [[token] for token in chunk.tokens]
         rows = []
         for step in steps:
-            output = self._call([step], chunk.outputs, **({} if name is None or cache is None else {name: cache}))
+            output = self._call([step], chunk.num_logits, **({} if name is None or cache is None else {name: cache}))
             cache = output[name] if name else None
             rows.append(output.logits[0])
         self._states[chunk.sequence] = (tokens, cache)
-        return self._last(torch.cat(rows), chunk.outputs)
+        return self._last(torch.cat(rows), chunk.num_logits)
 
     @torch.inference_mode()
     def copy(self, source: int, target: int, length: int) -> bool:

@@ -10,7 +10,7 @@ import transformers
 from unspool._utils import machine
 from unspool.backends.base import Backend, Info
 from unspool.backends.transformers.backend import KeyValueBackend, StatefulBackend
-from unspool.backends.transformers.probe import examine
+from unspool.backends.transformers.probe import probe_model
 from unspool.backends.transformers.quiet import quietly
 from unspool.backends.transformers.tokenizer import TransformersTokenizer
 from unspool.config.settings import Settings, size_pool
@@ -57,15 +57,15 @@ def open_loaded(model: Any, tokenizer: Any, settings: Settings, identity: str = 
         raise OptionError("A loaded model needs its tokenizer: unspool.load(model, tokenizer=tokenizer).")
     if not model.can_generate():
         raise ModelError(f"{type(model).__name__} cannot write text. Load it with AutoModelForCausalLM.")
-    traits = examine(model.eval())
+    capabilities = probe_model(model.eval())
     config = model.config.get_text_config()
     trained = next((n for name in _LENGTHS if isinstance(n := getattr(config, name, None), int) and n > 0), None)
     on_gpu = model.device.type != "cpu"
     pool = size_pool(
         settings,
         trained=trained,
-        fixed_positions=traits.plain and not traits.rotary,
-        cell_bytes=2 * traits.cell_bytes,  # a growing cache is copied at each step
+        fixed_positions=capabilities.plain and not capabilities.rotary,
+        cell_bytes=2 * capabilities.cell_bytes,  # a growing cache is copied at each step
         memory=torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else machine.free_memory(),
     )
     generation = model.generation_config.to_diff_dict()
@@ -80,16 +80,16 @@ def open_loaded(model: Any, tokenizer: Any, settings: Settings, identity: str = 
         max_sequences=settings.max_sequences or 32,
         batch_size=min(settings.batch_size, pool.cells),
         threads=settings.threads or machine.cores(),
-        can_shift=traits.frequencies is not None,
-        can_rewind=traits.plain,
+        can_shift=capabilities.frequencies is not None,
+        can_rewind=capabilities.plain,
         kernels="torch",
         gpu_layers=getattr(config, "num_hidden_layers", 1) * on_gpu,
-        identity=identity if traits.plain else "",
+        identity=identity if capabilities.plain else "",
         template=template.get("default") if isinstance(template, dict) else template,
         recommended={ours: generation[name] for name, ours in _RECOMMENDED.items() if generation.get(name) is not None},
     )
-    wrapped = TransformersTokenizer(tokenizer, traits.vocabulary, ends if isinstance(ends, list) else [ends])
-    return (KeyValueBackend if traits.plain else StatefulBackend)(model, wrapped, info, traits)
+    wrapped = TransformersTokenizer(tokenizer, capabilities.vocabulary, ends if isinstance(ends, list) else [ends])
+    return (KeyValueBackend if capabilities.plain else StatefulBackend)(model, wrapped, info, capabilities)
 
 
 def _device(settings: Settings) -> str:

@@ -14,7 +14,7 @@ _PROBE, _OFFSET = 4, 3
 
 
 @dataclass(frozen=True)
-class Traits:
+class Capabilities:
     vocabulary: int
     arguments: frozenset[str]
     cache_name: str | None
@@ -47,7 +47,7 @@ def rotate(keys: torch.Tensor, frequencies: torch.Tensor, positions: int) -> tor
 
 
 @torch.inference_mode()
-def examine(model: Any) -> Traits:
+def probe_model(model: Any) -> Capabilities:
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model  # PEFT passes arguments through
     arguments = frozenset(inspect.signature(inner.forward).parameters)
     tokens = torch.arange(1, _PROBE + 1, device=model.device)[None]
@@ -69,7 +69,7 @@ def examine(model: Any) -> Traits:
     rotaries = [module for module in model.modules() if "Rotary" in type(module).__name__]
     frequencies = _frequencies(model, tokens, layers, rotaries) if plain and "position_ids" in arguments else None
     cell_bytes = sum(tensor.nbytes for pair in layers for tensor in pair) // _PROBE
-    return Traits(output.logits.shape[-1], arguments, name, plain, bool(rotaries), frequencies, cell_bytes)
+    return Capabilities(output.logits.shape[-1], arguments, name, plain, bool(rotaries), frequencies, cell_bytes)
 
 
 def _frequencies(model: Any, tokens: torch.Tensor, layers: Layers, rotaries: list[Any]) -> torch.Tensor | None:

@@ -23,12 +23,16 @@ class TransformersTokenizer(Tokenizer):
         added = {token: entry for token, entry in tokenizer.added_tokens_decoder.items() if token < size}
         self._added = {token: entry.content for token, entry in added.items()}
         self.size = size
-        self.ends = frozenset(token for token in (tokenizer.eos_token_id, *ends) if token is not None and token < size)
-        self.end = tokenizer.eos_token_id if tokenizer.eos_token_id in self.ends else min(self.ends, default=None)
-        self.start = self.end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-        self.adds_start = tokenizer.encode("a")[:1] == [self.start] != self._encode("a")[:1]
-        self.markers = {text: token for token, text in self._added.items()}
-        self.controls = self.ends | {token for token, entry in added.items() if entry.special}
+        self.eog_ids = frozenset(
+            token for token in (tokenizer.eos_token_id, *ends) if token is not None and token < size
+        )
+        self.eos_id = (
+            tokenizer.eos_token_id if tokenizer.eos_token_id in self.eog_ids else min(self.eog_ids, default=None)
+        )
+        self.bos_id = self.eos_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        self.adds_bos = tokenizer.encode("a")[:1] == [self.bos_id] != self._encode("a")[:1]
+        self.added_tokens = {text: token for token, text in self._added.items()}
+        self.control_ids = self.eog_ids | {token for token, entry in added.items() if entry.special}
         self._byte_level = "Ġ" in "".join(map(str, tokenizer.tokenize("a b")))
 
     def piece(self, token: int) -> bytes:

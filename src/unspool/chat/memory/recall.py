@@ -31,7 +31,7 @@ class Recalled(NamedTuple):
     indices: tuple[int, ...] = ()
 
 
-class Index:
+class MessageIndex:
     """Only ever added to, so forks share it: an entry counts for a history that still holds that very message."""
 
     def __init__(self) -> None:
@@ -56,20 +56,20 @@ class Index:
 
 
 @dataclass
-class Memory:
+class RecallMemory:
     """One history's share of an index. A fork takes a shallow copy."""
 
     budget: int
-    index: Index
+    index: MessageIndex
     indexed: int = 0
     """How many leading messages are in the index."""
 
     @classmethod
-    def of(cls, setting: object, context: int) -> "Memory | None":
+    def of(cls, setting: object, context: int) -> "RecallMemory | None":
         if not isinstance(setting, int) or setting < 0:
             raise OptionError(f"recall must be True, False or a budget in tokens, not {setting!r:.40}.")
         budget = min(_USUAL_BUDGET, context // 4) if setting is True else min(setting, context // 2)
-        return cls(budget, Index()) if setting else None
+        return cls(budget, MessageIndex()) if setting else None
 
     def catch_up(self, history: Sequence[Message], length: int) -> None:
         self.index.add(history, range(self.indexed, length))
@@ -84,7 +84,7 @@ class Memory:
 
 
 def recall(
-    index: Index,
+    index: MessageIndex,
     history: Sequence[Message],
     question: str,
     *,

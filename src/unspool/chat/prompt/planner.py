@@ -8,11 +8,11 @@ from itertools import takewhile
 from unspool.chat.memory.recall import Recalled
 from unspool.chat.message import Message
 from unspool.chat.prompt import segments
-from unspool.chat.prompt.renderer import Typesetter
-from unspool.engine.kv_cache.manager import Owner
+from unspool.chat.prompt.renderer import PromptRenderer
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.window import Window, slide
 from unspool.errors import InputError
-from unspool.frontend.client import Prompt, Runtime
+from unspool.frontend.client import EngineClient, Prompt
 from unspool.frontend.options import Options
 
 Cast = Callable[[Sequence[int]], list[tuple[int, Message]]]
@@ -40,9 +40,9 @@ class Plan:
 class View:
     """Only what is in view is ever rendered, so a turn costs the same however long the history is."""
 
-    def __init__(self, runtime: Runtime, typesetter: Typesetter) -> None:
-        self.typesetter = typesetter
-        self.owner = Owner()
+    def __init__(self, client: EngineClient, renderer: PromptRenderer) -> None:
+        self.renderer = renderer
+        self.owner = CacheScope()
         self.indices: list[int] = []
         self.seen = 0
         """The messages from here on are new."""
@@ -59,13 +59,13 @@ class View:
         """Turns that the history no longer has but the cells do. They are shifted out when the next reply starts."""
         self.recalled: dict[int, Recalled] = {}
         """What stands before a message in view, for as long as that stays."""
-        self._runtime = runtime
+        self._client = client
         self._rewound = False
 
     def fork(self) -> "View":
-        twin = copy.copy(self)
-        twin.owner, twin.typesetter = self.owner.fork(), copy.copy(self.typesetter)
-        return twin
+        clone = copy.copy(self)
+        clone.owner, clone.renderer = self.owner.fork(), copy.copy(self.renderer)
+        return clone
 
     def visible(self, length: int) -> list[int]:
         """The indices in view, of a history of `length` messages."""
@@ -87,7 +87,7 @@ class View:
         self.recalled, self.stand_in = {}, 0
 
     def plan(self, cast: Cast, length: int, options: Options, *, continuing: bool = False) -> Plan:
-        runtime, indices = self._runtime, self.visible(length)
+        client, indices = self._client, self.visible(length)
         pairs = cast(indices)
         first = next((at for at, (_, message) in enumerate(pairs) if message.role == "user"), len(pairs))
         ghosts = self.ghosts if options.overflow == "slide" and 0 <= options.keep <= 4 else []
@@ -97,13 +97,13 @@ class View:
             for at, message in pairs
         ]
         stand_in = _STAND_IN[: self.stand_in] if first < len(messages) else []
-        layout = self.typesetter.lay_out([*messages[:first], *stand_in, *messages[first:]], continuing=continuing)
+        layout = self.renderer.render([*messages[:first], *stand_in, *messages[first:]], continuing=continuing)
         layout = layout.without(range(first, first + len(stand_in)))
-        if len(started := runtime.with_start(layout.tokens)) > len(layout.tokens):
+        if len(started := client.with_bos(layout.tokens)) > len(layout.tokens):
             layout = layout.after_one_more(started)
         if not layout.tokens:
             raise InputError("There is nothing to reply to. Send a message first.")
-        if self._rewound and self.dropped and len(layout.tokens) < runtime.info.context // 4:
+        if self._rewound and self.dropped and len(layout.tokens) < client.info.context // 4:
             self.reset()  # undoing has emptied the window, so bring older turns back
             return self.plan(cast, length, options, continuing=continuing)
         division = segments.divide(layout, messages, options.keep, continuing=continuing)
@@ -112,15 +112,15 @@ class View:
         division = replace(division, window=replace(division.window, dropped=self.dropped, stale=len(stale)))
         if options.overflow == "slide":
             division = segments.shorten_newest(
-                division, layout, messages, options, runtime.info.context, runtime.tokenizer
+                division, layout, messages, options, client.info.context, client.tokenizer
             )
-        template = self.typesetter.template
+        template = self.renderer.template
         prompt = Prompt(
             division.tokens,
             division.window,
             total=len(layout.tokens) + self.dropped - sum(stale),
             owner=self.owner,
-            ends=template.ends,
+            eog_ids=template.eog_ids,
             stop=tuple(f"{gap}{label}:" for label in template.labels for gap in ("\n", "\n\n")),
             opening=layout.opening,
             media=layout.media,
@@ -133,19 +133,19 @@ class View:
 
     def staying(self, plan: Plan, extra: int) -> set[int]:
         """The indices that would still be in view after `extra` more tokens."""
-        prompt, info = plan.prompt, self._runtime.info
+        prompt, info = plan.prompt, self._client.info
         window, _ = slide(prompt.window, len(prompt.tokens) + extra, info.context, shift=info.can_shift)
         return set(plan.indices).difference(*(group for group, _ in plan.turns[: window.dropped_turns]))
 
     def settle(self, plan: Plan) -> None:
         """Move the window as a reply would before its first token."""
-        prompt, info = plan.prompt, self._runtime.info
+        prompt, info = plan.prompt, self._client.info
         if not self.ghosts:
             self.commit(plan, slide(prompt.window, len(prompt.tokens), info.context, shift=info.can_shift)[0], 0)
 
     def make_room(self, plan: Plan, extra: int, *, exact: bool) -> bool:
         """Give up the turns that `extra` more tokens would push out. They linger as ghosts, to find their cells."""
-        prompt, info = plan.prompt, self._runtime.info
+        prompt, info = plan.prompt, self._client.info
         window, _ = slide(prompt.window, len(prompt.tokens) + extra, info.context, shift=info.can_shift and not exact)
         leaving = plan.turns[: window.dropped_turns]
         if self.ghosts or not 0 < len(leaving) <= min(len(plan.stand_ins), len(plan.turns) - 1):

@@ -12,8 +12,8 @@ from typing import Any
 from unspool._utils.images import Image
 from unspool.backends.base import Media
 from unspool.chat.message import Message
-from unspool.chat.tools.toolbox import Toolbox, for_template
-from unspool.frontend.client import Runtime
+from unspool.chat.tools.toolbox import ToolSet, for_template
+from unspool.frontend.client import EngineClient
 from unspool.text import marks, reasoning
 from unspool.text.template import ChatTemplate, Entry
 
@@ -21,7 +21,7 @@ _LEAD = 48  # characters before a piece that can affect its first token
 
 
 @dataclass(frozen=True)
-class Layout:
+class RenderedPrompt:
     tokens: list[int]
     starts: dict[int, int]
     """By message, the token where its content starts. A template may leave a message out."""
@@ -30,7 +30,7 @@ class Layout:
     opening: str
     media: list[Media]
 
-    def without(self, messages: range) -> "Layout":
+    def without(self, messages: range) -> "RenderedPrompt":
         """Take out some messages, as far as the start of whatever follows them."""
         start = self.starts.get(messages.start, 0) if messages else 0
         following = [at for index, at in self.starts.items() if at > start and index not in messages]
@@ -46,37 +46,37 @@ class Layout:
         tokens = self.tokens[:start] + self.tokens[start + count :]
         return replace(self, tokens=tokens, starts=moved(self.starts), ends=moved(self.ends))
 
-    def after_one_more(self, tokens: list[int]) -> "Layout":
+    def after_one_more(self, tokens: list[int]) -> "RenderedPrompt":
         """The same layout in `tokens`, which have a start token in front."""
         starts, ends = ({index: at + 1 for index, at in places.items()} for places in (self.starts, self.ends))
         return replace(self, tokens=tokens, starts=starts, ends=ends)
 
 
-class Typesetter:
+class PromptRenderer:
     """Lays out one conversation, and remembers the pieces of the last layout."""
 
     def __init__(
         self,
-        runtime: Runtime,
+        client: EngineClient,
         options: Mapping[str, Any],
         template: ChatTemplate | None = None,
         *,
         merge: bool = False,
-        tools: Toolbox | None = None,
+        tools: ToolSet | None = None,
     ) -> None:
-        self.template = template or runtime.template
+        self.template = template or client.template
         self.options = self.template.guard({**options, **(tools.variables if tools else {})})
         self._tools = tools
-        self._runtime = runtime
-        self._tokenizer = runtime.tokenizer
+        self._client = client
+        self._tokenizer = client.tokenizer
         self._media: dict[Image, Media] = {}
         self._merge = merge
         self._known: dict[tuple[str, str], list[int]] = {}
 
-    def lay_out(self, messages: Sequence[Message], *, continuing: bool = False) -> Layout:
+    def render(self, messages: Sequence[Message], *, continuing: bool = False) -> RenderedPrompt:
         """End with the template's prompt for a reply; or, if `continuing`, within the last message."""
         pictures = [image for message in messages for image in message.images]
-        self._media = {image: self._media.get(image) or self._runtime.prepare_image(image) for image in pictures}
+        self._media = {image: self._media.get(image) or self._client.prepare_image(image) for image in pictures}
         images = [self._media[image] for image in pictures]
         entries = self._entries(messages)
         # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
@@ -114,7 +114,7 @@ class Typesetter:
             tokens += drawn
             tokens += encode(start + length, end)
             ends[index] = len(tokens) - len(encode(spans[index][1], end)) - 1
-        return Layout(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]), images)
+        return RenderedPrompt(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]), images)
 
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
         guard, entries, count = self.template.guard, [], 0
@@ -147,7 +147,7 @@ class Typesetter:
         data, at, count, covered = (text if text.startswith(lead) else lead + text.lstrip()).encode(), 0, 0, 0
         for index, token in enumerate(drawn, 1):
             piece = self._tokenizer.piece(token)
-            if token in self._tokenizer.controls or not data.startswith(piece, at):
+            if token in self._tokenizer.control_ids or not data.startswith(piece, at):
                 break
             at += len(piece)
             if at == len(data) or data[at] & 0xC0 != 0x80:  # not within a character

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.chat.message import Message
-from unspool.chat.prompt.renderer import Layout
-from unspool.engine.window import SINKS, Part, Window, fit_message, require_room
+from unspool.chat.prompt.renderer import RenderedPrompt
+from unspool.engine.window import SINKS, Segment, Window, fit_message, require_room
 from unspool.frontend.options import Options
 
 _ELISION = "\n[...]\n"
@@ -18,49 +18,49 @@ _LEAST_OF_A_MESSAGE = 4  # tokens, with some of the reply
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnSpan:
     messages: range
     length: int
 
 
 @dataclass(frozen=True)
-class Division:
+class SegmentedPrompt:
     tokens: list[int]
     window: Window
-    turns: list[Turn]
+    turns: list[TurnSpan]
     """Those that may leave, oldest first."""
 
 
-def divide(layout: Layout, messages: Sequence[Message], keep: int, *, continuing: bool) -> Division:
+def divide(layout: RenderedPrompt, messages: Sequence[Message], keep: int, *, continuing: bool) -> SegmentedPrompt:
     starts = layout.starts
     users = sorted(index for index in starts if messages[index].role == "user")
     end = starts.get(len(messages) - 1, len(layout.tokens)) if continuing else len(layout.tokens)
     edges = [starts[index] for index in users]
     if not edges or edges != sorted(edges):
-        return Division(layout.tokens, Window((Part(end, pinned=True),)), [])
+        return SegmentedPrompt(layout.tokens, Window((Segment(end, pinned=True),)), [])
     # Some templates write the system prompt just before the newest message.
     edges[-1] = min([edges[-1], *(starts[i] for i in range(users[0]) if starts.get(i, 0) > edges[-2:][0])])
-    parts, turns = [Part(edges[0], pinned=True)], []
+    parts, turns = [Segment(edges[0], pinned=True)], []
     for first, after, start, stop in zip(users, users[1:], edges, edges[1:], strict=False):
         pinned = keep < 0 or (keep > SINKS and start < keep) or any(m.pinned for m in messages[first:after])
-        parts.append(Part(stop - start, pinned))
+        parts.append(Segment(stop - start, pinned))
         if not pinned:
-            turns.append(Turn(range(first, after), stop - start))
-    return Division(layout.tokens, Window((*parts, Part(end - edges[-1], pinned=True))), turns)
+            turns.append(TurnSpan(range(first, after), stop - start))
+    return SegmentedPrompt(layout.tokens, Window((*parts, Segment(end - edges[-1], pinned=True))), turns)
 
 
 def shorten_newest(
-    division: Division,
-    layout: Layout,
+    division: SegmentedPrompt,
+    layout: RenderedPrompt,
     messages: Sequence[Message],
     options: Options,
     context: int,
     tokenizer: Tokenizer,
-) -> Division:
+) -> SegmentedPrompt:
     """If the newest turn leaves no room for a reply, cut the middle out of its longest messages."""
     window, tokens = division.window, division.tokens
     *earlier, newest = window.parts
-    end = window.flow_start
+    end = window.tail_start
     bodies = [
         _text_only(tokens, start, layout.ends[index])
         for index, start in layout.starts.items()
@@ -84,8 +84,10 @@ def shorten_newest(
             stop += 1
         tokens[start:stop] = mark
         removed += stop - start
-    newest = Part(newest.length - len(division.tokens) + len(tokens), pinned=True)
-    return Division(tokens, replace(window, parts=(*earlier, newest), dropped=window.dropped + removed), division.turns)
+    newest = Segment(newest.length - len(division.tokens) + len(tokens), pinned=True)
+    return SegmentedPrompt(
+        tokens, replace(window, parts=(*earlier, newest), dropped=window.dropped + removed), division.turns
+    )
 
 
 def _shares(bodies: list[range], allowed: int) -> list[tuple[range, int]]:

@@ -10,15 +10,15 @@ from unspool.chat.message import Message
 
 
 @dataclass(frozen=True)
-class Floor:
+class SpeakerContext:
     """What a rule may know."""
 
     names: Sequence[str]
     last_speaker: str | None
     """The last of the characters to speak."""
     last_line: Message | None
-    chance: random.Random
-    odds: Callable[[Sequence[str]], list[float]]
+    rng: random.Random
+    logprobs: Callable[[Sequence[str]], list[float]]
     """The model's log-probability that each name starts the next line."""
 
     @property
@@ -26,20 +26,20 @@ class Floor:
         return [name for name in self.names if name != self.last_speaker] or self.names
 
 
-def _random(floor: Floor) -> str:
-    return floor.chance.choice(floor.others)
+def _random(context: SpeakerContext) -> str:
+    return context.rng.choice(context.others)
 
 
-def _round_robin(floor: Floor) -> str:
-    place = -1 if floor.last_speaker is None else floor.names.index(floor.last_speaker)
-    return floor.names[(place + 1) % len(floor.names)]
+def _round_robin(context: SpeakerContext) -> str:
+    place = -1 if context.last_speaker is None else context.names.index(context.last_speaker)
+    return context.names[(place + 1) % len(context.names)]
 
 
-def _mention(floor: Floor) -> str:
+def _mention(context: SpeakerContext) -> str:
     """Someone spoken to ("Bo, ...", "..., Bo?", "@Bo") comes before someone spoken of."""
-    line = floor.last_line
+    line = context.last_line
     found = []
-    for name in floor.names if line else ():
+    for name in context.names if line else ():
         assert line is not None
         forms = "|".join(re.escape(form) for form in dict.fromkeys([name, name.split()[0]]))
         edge = "" if "\u2e80" <= name[0] <= "\ud7af" else r"\w"  # Chinese and Japanese have no spaces
@@ -48,17 +48,17 @@ def _mention(floor: Floor) -> str:
             before, after = line.content[: match.start()].rstrip()[-1:], line.content[match.end() :].lstrip()[:1]
             addressed = before == "@" or (before in ",.!?，。" and after in ",:.!?，。？")
             found.append((not addressed, match.start(), -len(match[0]), name))
-    return min(found)[-1] if found else _random(floor)
+    return min(found)[-1] if found else _random(context)
 
 
-def _model(floor: Floor) -> str:
-    if len(floor.others) == 1:
-        return floor.others[0]
-    odds = floor.odds(floor.others)
-    return floor.chance.choices(floor.others, [math.exp(one - max(odds)) for one in odds])[0]
+def _model(context: SpeakerContext) -> str:
+    if len(context.others) == 1:
+        return context.others[0]
+    logprobs = context.logprobs(context.others)
+    return context.rng.choices(context.others, [math.exp(one - max(logprobs)) for one in logprobs])[0]
 
 
-ORDERS: dict[str, Callable[[Floor], str]] = {
+ORDERS: dict[str, Callable[[SpeakerContext], str]] = {
     "random": _random,
     "round-robin": _round_robin,
     "mention": _mention,

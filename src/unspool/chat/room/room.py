@@ -6,21 +6,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unspool.chat.conversation import Conversation, Turn
+from unspool.chat.conversation import Conversation, TurnRequest
 from unspool.chat.message import Message, checked_text
 from unspool.chat.prompt.planner import View
-from unspool.chat.prompt.renderer import Typesetter
+from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.queue import Preparation
 from unspool.chat.room.cast import Character, checked_name, fill
-from unspool.chat.room.order import ORDERS, Floor
+from unspool.chat.room.order import ORDERS, SpeakerContext
 from unspool.chat.storage import saved
 from unspool.engine.jobs.branch import Choice
 from unspool.errors import ContextOverflow, InputError, OptionError, suggest
-from unspool.frontend.client import Prompt, Runtime
+from unspool.frontend.client import EngineClient, Prompt
 from unspool.frontend.options import Options
 from unspool.frontend.reply import Reply
-from unspool.sampling.draw import mix
-from unspool.text.template import NEUTRAL, ChatTemplate, quote_labels
+from unspool.sampling.draw import hash64
+from unspool.text.template import PLACEHOLDER_TEXT, ChatTemplate, quote_labels
 
 Order = str | Callable[[list[dict[str, Any]], list[str]], str]
 """A rule's name, or a function from the recent messages and the characters' names to one of these names."""
@@ -37,7 +37,7 @@ class Room(Conversation):
 
     def __init__(
         self,
-        runtime: Runtime,
+        client: EngineClient,
         cast: Sequence[Character],
         history: list[Message],
         settings: Mapping[str, Any],
@@ -47,25 +47,25 @@ class Room(Conversation):
         user: str = "User",
         scenario: str = "",
     ) -> None:
-        super().__init__(runtime, history, settings, defaults)
+        super().__init__(client, history, settings, defaults)
         if not callable(order) and (not isinstance(order, str) or order not in ORDERS):
             raise OptionError(f"order must be a function or one of {', '.join(ORDERS)}, not {order!r:.40}.")
         self.user = checked_name(user)
         self._characters = {character.name: character for character in cast}
         self._order, self._scenario = order, checked_text(scenario, "The scenario")
-        seed = runtime.options(defaults).seed
+        seed = client.options(defaults).seed
         self._seed = secrets.randbits(63) if seed < 0 else seed
         self._retries = 0
         self._labels = list(
             dict.fromkeys([*self._characters, self.user, *(checked_name(line.name) for line in history)])
         )
-        self._views[_LISTENER] = View(runtime, Typesetter(runtime, {}, ChatTemplate(_SCRIPT, runtime.tokenizer)))
+        self._views[_LISTENER] = View(client, PromptRenderer(client, {}, ChatTemplate(_SCRIPT, client.tokenizer)))
         for name in self._characters:
-            as_transcript = {"assistant": name, "labelled": True} if runtime.template.labels else {}
+            as_transcript = {"assistant": name, "labelled": True} if client.template.labels else {}
             options = {**settings.get("template_options", {}), **as_transcript}
-            self._views[name] = View(runtime, Typesetter(runtime, options, merge=True))
+            self._views[name] = View(client, PromptRenderer(client, options, merge=True))
             try:
-                self._plan(self._views[name], Turn(0, speaker=name), runtime.options({"overflow": "slide"}))
+                self._plan(self._views[name], TurnRequest(0, speaker=name), client.options({"overflow": "slide"}))
             except ContextOverflow as error:
                 raise ContextOverflow(f"{name}'s description is too long. {error}") from None
         self._speaker = cast[0].name
@@ -89,16 +89,16 @@ class Room(Conversation):
         """Start the next line: by `speaker`, or by whom the room's order picks. Waits for a running reply."""
         with self._queue.settled():
             name = self._known(self._pick() if speaker is None else speaker)
-            return self._take_turn(lambda: Turn(len(self._history), speaker=name), options)
+            return self._take_turn(lambda: TurnRequest(len(self._history), speaker=name), options)
 
     def prepare(self, text: str = "") -> Preparation:
         """Let the characters catch up while the engine is idle, on the user's line too, as far as it is typed."""
         typed = [Message("user", checked_text(text, "A line"), extra={"name": self.user})] if text.strip() else []
 
-        def turns() -> list[Turn]:
+        def turns() -> list[TurnRequest]:
             start = self.names.index(self._speaker) + 1
             likely_first = (self.names[start:] + self.names[:start])[:_PREPARED]
-            return [Turn(len(self._history), typed, name) for name in likely_first]
+            return [TurnRequest(len(self._history), typed, name) for name in likely_first]
 
         return self._prepare(turns)
 
@@ -108,7 +108,7 @@ class Room(Conversation):
             if not self._history or self._history[-1].role != "assistant":
                 raise InputError("There is nothing to regenerate: the last line is not a character's.")
             self._retries += 1
-            turn = Turn(len(self._history) - 1, speaker=self._speaker_of(self._history[-1]))
+            turn = TurnRequest(len(self._history) - 1, speaker=self._speaker_of(self._history[-1]))
             return self._take_turn(lambda: turn, options)
 
     def continue_reply(self, **options: Any) -> Reply:
@@ -136,14 +136,18 @@ class Room(Conversation):
         if callable(self._order):
             return self._order([line.as_dict() for line in history[-_RECENT:]], self.names)
         last = next((line.name for line in reversed(history) if line.name in self._characters), None)
-        chance = random.Random(mix(self._seed, len(history)))
-        return ORDERS[self._order](Floor(self.names, last, history[-1] if history else None, chance, self._odds))
+        chance = random.Random(hash64(self._seed, len(history)))
+        return ORDERS[self._order](
+            SpeakerContext(self.names, last, history[-1] if history else None, chance, self._odds)
+        )
 
     def _odds(self, names: Sequence[str]) -> list[float]:
-        runtime, view, odds = self._runtime, self._views[_LISTENER], []
+        client, view, odds = self._client, self._views[_LISTENER], []
         for name in names:
-            plan = self._plan(view, Turn(len(self._history), speaker=_LISTENER), runtime.options({"overflow": "slide"}))
-            logprobs, window = runtime.score(plan.prompt, runtime.tokenizer.encode_text(f"{name}:", after="\n"))
+            plan = self._plan(
+                view, TurnRequest(len(self._history), speaker=_LISTENER), client.options({"overflow": "slide"})
+            )
+            logprobs, window = client.score(plan.prompt, client.tokenizer.encode_text(f"{name}:", after="\n"))
             view.commit(plan, window, 0)
             odds.append(sum(logprobs))
         return odds
@@ -166,33 +170,35 @@ class Room(Conversation):
                 seen.append((at, Message("user", text, pinned=line.pinned)))
                 continue
             if seen[-1][1].role != "user":
-                seen.append((at, Message("user", NEUTRAL)))
+                seen.append((at, Message("user", PLACEHOLDER_TEXT)))
             seen.append((at, replace(line, content=quote_labels(line.content, self._labels), extra=None)))
         if seen[-1][1].role != "user" and not continuing and speaker != _LISTENER:
-            seen.append((_FIXED, Message("user", NEUTRAL)))
+            seen.append((_FIXED, Message("user", PLACEHOLDER_TEXT)))
         return seen
 
-    def _refine(self, prompt: Prompt, turn: Turn, options: Options) -> Prompt:
+    def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
         """A reply cannot open with a label or echo the stand-in turn, and ends where one follows."""
         labels = [form for name in self._labels for form in (f"{name}:", f"**{name}:", f"**{name}**:")]
         stop = [gap + label for label in labels for gap in ("\n\n", "\n", " ")]
         return replace(
-            prompt, stop=(*prompt.stop, *stop, f"\n{NEUTRAL}"), not_first=() if turn.continuing else (*labels, NEUTRAL)
+            prompt,
+            stop=(*prompt.stop, *stop, f"\n{PLACEHOLDER_TEXT}"),
+            banned_first=() if turn.continuing else (*labels, PLACEHOLDER_TEXT),
         )
 
-    def _answer(self, turn: Turn, choice: Choice) -> Message:
+    def _answer(self, turn: TurnRequest, choice: Choice) -> Message:
         return replace(super()._answer(turn, choice), extra={"name": turn.speaker})
 
     def _speaker_of(self, message: Message) -> str:
         return message.name if message.name in self._characters else ""
 
-    def _options(self, turn: Turn | None, given: Mapping[str, Any]) -> Options:
+    def _options(self, turn: TurnRequest | None, given: Mapping[str, Any]) -> Options:
         if turn is None:
             return super()._options(turn, given)
         own = self._characters[turn.speaker].options
         # With the same noise in every line, characters would echo each other.
-        seed = mix(own.get("seed", self._seed), turn.kept, self._retries) >> 33
-        return self._runtime.options({"min_tokens": 1}, self._defaults, own, {"seed": seed}, given)
+        seed = hash64(own.get("seed", self._seed), turn.kept, self._retries) >> 33
+        return self._client.options({"min_tokens": 1}, self._defaults, own, {"seed": seed}, given)
 
     def _document(self) -> dict[str, Any]:
         cast = [

@@ -8,22 +8,22 @@ from unspool.chat.memory.recall import Recalled
 from unspool.chat.message import Message
 from unspool.chat.prompt.planner import View
 from unspool.chat.storage import saved, snapshots
-from unspool.engine.core import Core
-from unspool.frontend.client import Runtime
+from unspool.engine.core import EngineCore
+from unspool.frontend.client import EngineClient
 
 
-def _key(runtime: Runtime, history: list[Message], settings: Mapping[str, object]) -> str:
+def _key(client: EngineClient, history: list[Message], settings: Mapping[str, object]) -> str:
     shaping = {name: value for name, value in settings.items() if name in ("template_options", "room", "tools")}
     said = [saved.message_form(message) for message in history]
-    return snapshots.digest([runtime.info.identity, runtime.info.context, runtime.template.source, shaping, said])
+    return snapshots.digest([client.info.identity, client.info.context, client.template.source, shaping, said])
 
 
 def take(
-    label: str, runtime: Runtime, history: list[Message], views: Mapping[str, View], settings: Mapping[str, object]
+    label: str, client: EngineClient, history: list[Message], views: Mapping[str, View], settings: Mapping[str, object]
 ) -> None:
-    if not runtime.info.identity:
+    if not client.info.identity:
         return
-    exported = runtime.engine.call(lambda core: {name: core.cache.export(view.owner) for name, view in views.items()})
+    exported = client.engine.call(lambda core: {name: core.cache.export(view.owner) for name, view in views.items()})
     slots = {name: slot for name, slot in exported.items() if slot}
     header = {
         name: {
@@ -36,13 +36,13 @@ def take(
         if name in slots
     }
     if header:
-        snapshots.write(label, _key(runtime, history, settings), header, [slots[name].state for name in header])
+        snapshots.write(label, _key(client, history, settings), header, [slots[name].state for name in header])
 
 
 def restore(
-    runtime: Runtime, history: list[Message], views: Mapping[str, View], settings: Mapping[str, object]
+    client: EngineClient, history: list[Message], views: Mapping[str, View], settings: Mapping[str, object]
 ) -> None:
-    found = snapshots.read(_key(runtime, history, settings)) if runtime.info.identity else None
+    found = snapshots.read(_key(client, history, settings)) if client.info.identity else None
     if found is None:
         return
     header, states = found
@@ -54,8 +54,8 @@ def restore(
         for at, tokens in entry["drawn"]:
             history[at] = replace(history[at], tokens=array("i", tokens))
 
-    def park(core: Core) -> None:
+    def park(core: EngineCore) -> None:
         for (name, entry), state in zip(header.items(), states, strict=True):
             core.cache.adopt(views[name].owner, *entry["slot"], state=state)
 
-    runtime.engine.call(park)
+    client.engine.call(park)

@@ -17,7 +17,7 @@ _SAMPLERS = ("sampler", "preset", "stages")
 
 
 @dataclass(frozen=True)
-class Saved:
+class SavedChat:
     messages: list[Message]
     settings: dict[str, Any]
     """`options`, `template_options` and `recall`; for a room also `room`, with its cast and order."""
@@ -72,11 +72,11 @@ def dumps(settings: Mapping[str, Any], messages: Sequence[Message]) -> str:
     return to_json(document, indent=1) + "\n"
 
 
-def read(path: files.StrPath) -> Saved:
+def read(path: files.StrPath) -> SavedChat:
     return parse(files.read_json(path), str(path))
 
 
-def parse(document: Any, name: str) -> Saved:
+def parse(document: Any, name: str) -> SavedChat:
     """Read Unspool's format, a list of OpenAI messages, or an object with such a list as `messages`."""
     if not isinstance(document, dict):
         document = {"messages": document}
@@ -87,6 +87,6 @@ def parse(document: Any, name: str) -> Saved:
         for key, value in settings.items():
             if not isinstance(value, kinds[key]):
                 raise InputError(f"{key} cannot be {value!r:.40}.")
-        return Saved(parse_messages(document.get("messages"), from_files=False), settings)
+        return SavedChat(parse_messages(document.get("messages"), from_files=False), settings)
     except InputError as error:
         raise InputError(f"{name} is not a saved chat, or is damaged: {error}") from None

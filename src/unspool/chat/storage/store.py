@@ -32,7 +32,7 @@ _SUMMARY = """
     SELECT id, kind, model, updated, revision, (SELECT count(*) FROM messages WHERE chat = chats.id),
         (SELECT body FROM messages WHERE chat = chats.id AND role != 'system' ORDER BY position LIMIT 1)
     FROM chats"""
-_PATIENCE = 20  # seconds, for another process's transaction
+_TIMEOUT = 20  # seconds, for another process's transaction
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Store:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.touch(0o600)
         with self._explained():
-            self._db = sqlite3.connect(self.path, _PATIENCE, check_same_thread=False, isolation_level=None)
+            self._db = sqlite3.connect(self.path, _TIMEOUT, check_same_thread=False, isolation_level=None)
             version = self._version()
             self._db.execute("PRAGMA foreign_keys = ON")
             self._db.execute("PRAGMA secure_delete = ON")
@@ -86,7 +86,7 @@ class Store:
             raise InputError(f"There is no stored chat {chat}. `unspool chats` lists them.")
         return found[0]
 
-    def read(self, chat: int) -> tuple[Summary, saved.Saved]:
+    def read(self, chat: int) -> tuple[Summary, saved.SavedChat]:
         with self._transaction():
             summary = self.summary(chat)
             (settings,) = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchone()

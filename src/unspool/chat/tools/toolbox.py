@@ -30,7 +30,7 @@ def _function(tool: Any, index: int) -> dict[str, Any]:
     return {"name": str(function["name"]), "description": str(function.get("description") or ""), "parameters": schema}
 
 
-class Toolbox:
+class ToolSet:
     """A template that writes no calls in a known form gets the Hermes form, explained in the system prompt."""
 
     def __init__(self, given: Any, template: ChatTemplate, tokenizer: Tokenizer) -> None:
@@ -70,7 +70,7 @@ class Toolbox:
             start = f"start: {literal(form.opening)} {rest}"
         elif not form.opening:
             start = f"start: /[^{{](?s:.*)/ | {rest}"
-        elif self._tokenizer.markers.get(form.opening) in self._tokenizer.controls:
+        elif self._tokenizer.added_tokens.get(form.opening) in self._tokenizer.control_ids:
             start = f"start: /(?s:.+)/? ({literal(form.opening)} {rest})?"
         else:
             start = f"start: TEXT | opening {rest}\nopening[lazy]: TEXT {literal(form.opening)}\nTEXT: /(?s:.*)/"
@@ -79,7 +79,9 @@ class Toolbox:
 
     def _literal(self, text: str) -> str:
         """A grammar matches a control token only by its id."""
-        controls = {word: token for word, token in self._tokenizer.markers.items() if token in self._tokenizer.controls}
+        controls = {
+            word: token for word, token in self._tokenizer.added_tokens.items() if token in self._tokenizer.control_ids
+        }
         parts = filter(None, re.split(f"({any_of(word for word in controls if word in text)})", text))
         return " ".join(f"<[{controls[part]}]>" if part in controls else json.dumps(part) for part in parts)
 

@@ -18,8 +18,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     images = parse_images(arguments.image or (), from_files=True)
-    with loop.opened(arguments, "chat", lambda model, options: model.chat(arguments.system, **options)) as talk:
-        talk.images = list(images)
+    with loop.opened(arguments, "chat", lambda model, options: model.chat(arguments.system, **options)) as repl:
+        repl.images = list(images)
         if arguments.system is not None:
-            talk.set_system(arguments.system)
-        return talk.run()
+            repl.set_system(arguments.system)
+        return repl.run()

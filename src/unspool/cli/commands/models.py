@@ -25,20 +25,20 @@ def run(arguments: argparse.Namespace) -> None:
         _list()
 
 
-def _name(shelf: store.Shelf) -> str:
-    return next((stored.name for stored in shelf.models()), shelf.folder.name.replace("--", "/", 1))
+def _name(kept: store.ModelFolder) -> str:
+    return next((stored.name for stored in kept.models()), kept.folder.name.replace("--", "/", 1))
 
 
 def _list() -> None:
     rows = []
-    for shelf in store.shelves():
-        rest = shelf.size()
-        for stored in shelf.models():
+    for kept in store.model_folders():
+        rest = kept.size()
+        for stored in kept.models():
             size = sum(stored.path.with_name(part).stat().st_size for part in names.parts_of(stored.path.name))
             rows.append((f"{stored.name}:{stored.tag}", f"{size / 1e6:,.0f} MB", str(stored.path)))
             rest -= size
         if rest > 1e6:
-            rows.append((f"{_name(shelf)} (other files)", f"{rest / 1e6:,.0f} MB", str(shelf.folder)))
+            rows.append((f"{_name(kept)} (other files)", f"{rest / 1e6:,.0f} MB", str(kept.folder)))
     if rows:
         terminal.table([("model", "size", "path"), *rows])
     else:
@@ -48,13 +48,13 @@ def _list() -> None:
 def _remove(wanted: str) -> None:
     """Only Unspool's own copies are ever deleted."""
     removed = False
-    for shelf in store.shelves():
-        if _name(shelf).lower() == wanted.rstrip("/").lower():
-            shelf.remove()
+    for kept in store.model_folders():
+        if _name(kept).lower() == wanted.rstrip("/").lower():
+            kept.remove()
             removed = True
-        for stored in shelf.models():
+        for stored in kept.models():
             if f"{stored.name}:{stored.tag}".lower() == wanted.lower():
-                shelf.remove(stored)
+                kept.remove(stored)
                 removed = True
     if not removed:
         raise ModelError(f"Unspool keeps no model named {wanted}. `unspool models` lists those it has.")

@@ -35,5 +35,5 @@ def run(arguments: argparse.Namespace) -> int:
         return model.room(arguments.cast[0] if len(casts) == 1 else several, **options)
 
     own = {key: getattr(arguments, key) for key in ("order", "user") if getattr(arguments, key)}
-    with loop.opened(arguments, "room", start, **own) as talk:
-        return talk.run(arguments.turns)
+    with loop.opened(arguments, "room", start, **own) as repl:
+        return repl.run(arguments.turns)

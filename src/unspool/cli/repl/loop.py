@@ -51,7 +51,7 @@ def _stored(arguments: argparse.Namespace, store: Store, kind: str) -> Summary |
 @contextmanager
 def opened(
     arguments: argparse.Namespace, kind: str, start: Callable[[Model, dict[str, Any]], Chat | Room], **options: Any
-) -> Iterator["Dialogue"]:
+) -> Iterator["Repl"]:
     options |= flags.request(arguments)
     if arguments.template_options:
         options["template_options"] = files.parse_json(arguments.template_options, "--template-options")
@@ -63,20 +63,22 @@ def opened(
         summary = _stored(arguments, store, kind) if store else None
         model = stack.enter_context(flags.load(arguments, summary.model if summary else None))
         if store and summary:
-            talk = model.resume(store, summary.id, keep_storing=not arguments.no_save, **options)
+            conversation = model.resume(store, summary.id, keep_storing=not arguments.no_save, **options)
         elif arguments.load:
-            talk = (model.load_room if kind == "room" else model.load_chat)(arguments.load, store=store, **options)
+            conversation = (model.load_room if kind == "room" else model.load_chat)(
+                arguments.load, store=store, **options
+            )
         else:
-            talk = start(model, {**options, "store": store})
-        dialogue = Dialogue(model, talk)
-        stack.callback(lambda: dialogue.talk.checkpoint())
-        yield dialogue
+            conversation = start(model, {**options, "store": store})
+        repl = Repl(model, conversation)
+        stack.callback(lambda: repl.conversation.checkpoint())
+        yield repl
 
 
-class Dialogue:
-    def __init__(self, model: Model, talk: Chat | Room) -> None:
+class Repl:
+    def __init__(self, model: Model, conversation: Chat | Room) -> None:
         self.model = model
-        self.talk = talk
+        self.conversation = conversation
         self.images: list[Image] = []
         """To go with the next message."""
         self.interactive = sys.stdin is not None and sys.stdin.isatty()
@@ -100,22 +102,21 @@ class Dialogue:
             except UnspoolError as error:
                 terminal.error(error)
                 failed = True
-        if self.interactive and self.talk.id:
-            terminal.note(
-                f"To go on: unspool {'room' if isinstance(self.talk, Room) else 'chat'} --resume {self.talk.id}"
-            )
+        if self.interactive and self.conversation.id:
+            command = "room" if isinstance(self.conversation, Room) else "chat"
+            terminal.note(f"To go on: unspool {command} --resume {self.conversation.id}")
         return int(failed and not self.interactive)
 
     def set_system(self, text: str) -> None:
-        first = self.talk.messages[:1]
+        first = self.conversation.messages[:1]
         if not first or first[0]["role"] != "system":
             raise InputError("This conversation began without a system prompt. Start a new chat to give it one.")
         if first[0]["content"] != text:
-            self.talk.edit(0, text)
+            self.conversation.edit(0, text)
 
     def stream(self, reply: Reply) -> bool:
         """Show a reply. Returns False if Ctrl-C stopped it."""
-        indent = "    " * isinstance(self.talk, Room)  # so that no text can pass for a speaker's label
+        indent = "    " * isinstance(self.conversation, Room)  # so that no text can pass for a speaker's label
         wrapper = terminal.wrapper(indent)
         try:
             for piece in itertools.chain([f"{reply.speaker}: " if reply.speaker else ""], reply):
@@ -127,7 +128,7 @@ class Dialogue:
             reply.cancel()
             print(flush=True)
         notes = ["stopped"] * (reply.finish_reason == "cancelled")
-        if reply.finish_reason == "length" and self.interactive and isinstance(self.talk, Chat):
+        if reply.finish_reason == "length" and self.interactive and isinstance(self.conversation, Chat):
             notes.append("cut short; /continue goes on")
         if reply.recalled:
             notes.append("recalled message " + ", ".join(map(str, reply.recalled)))
@@ -141,31 +142,31 @@ class Dialogue:
     def _handle(self, line: str) -> bool:
         if (command := slash.parse(line)) is not None:
             return slash.run(self, *command)
-        if line.strip() or isinstance(self.talk, Room):
+        if line.strip() or isinstance(self.conversation, Room):
             self._say(line[1:] if line.startswith("//") else line)
         return True
 
     def _say(self, text: str) -> bool:
-        talk = self.talk
-        if isinstance(talk, Chat):
+        conversation = self.conversation
+        if isinstance(conversation, Chat):
             images, self.images = self.images, []
-            return self.stream(talk.send(text, images=images))
+            return self.stream(conversation.send(text, images=images))
         if text.strip():
-            talk.say(talk.user, text)
-        return self.stream(talk.next())
+            conversation.say(conversation.user, text)
+        return self.stream(conversation.next())
 
     def _greet(self) -> None:
-        self.talk.fit()
+        self.conversation.fit()
         if self.interactive:
-            hint = " Enter alone lets them talk on." if isinstance(self.talk, Room) else ""
+            hint = " Enter alone lets them talk on." if isinstance(self.conversation, Room) else ""
             terminal.note(f"{self.model.name}. Kernels: {self.model.info.kernels}.")
             terminal.note(f"/help lists commands, Ctrl-C stops a reply, Ctrl-D leaves.{hint}")
-        for message in self.talk.messages[-_SHOWN_ON_RESUME:]:
+        for message in self.conversation.messages[-_SHOWN_ON_RESUME:]:
             if message["role"] != "system":
                 terminal.note(f"{message.get('name', message['role'])}: {terminal.shorten(message['content'], 300)}")
 
     def _meter(self) -> str:
-        used, context = self.talk.used, self.model.context
+        used, context = self.conversation.used, self.model.context
         filled = round(20 * used / context)
         outside = f", {self._dropped} outside" if self._dropped else ""
         return f" context [{'#' * filled}{'.' * (20 - filled)}] {used} of {context} tokens{outside}"
@@ -175,7 +176,7 @@ class Dialogue:
         words = "" if line.startswith("/") or self.images else re.sub(r"\s*[A-Za-z]*$", "", line[:_LONGEST_PREPARED])
         if words != self._prepared or not line:
             self._prepared = words
-            self.talk.prepare(words)
+            self.conversation.prepare(words)
 
     def _completions(self, line: str) -> list[str]:
         return slash.completions(self, line)

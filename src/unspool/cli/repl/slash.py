@@ -16,15 +16,17 @@ from unspool.frontend.options import request_options
 from unspool.frontend.reply import Reply
 
 
-class Dialogue(Protocol):
+class ReplState(Protocol):
+    """What commands may use of the REPL."""
+
     model: Model
-    talk: Chat | Room
+    conversation: Chat | Room
     images: list[Image]
 
     def stream(self, reply: Reply) -> bool: ...
 
 
-Command = Callable[[Dialogue, str], None]
+Command = Callable[[ReplState, str], None]
 COMMANDS: dict[str, Command] = {}
 _SYNONYMS = {"retry": "regenerate", "exit": "quit", "bye": "quit"}
 _LISTED = 10  # messages in a row, before the middle ones are skipped
@@ -41,22 +43,26 @@ def parse(line: str) -> tuple[str, str] | None:
     return (found[1], found[2] or "") if found else None
 
 
-def run(dialogue: Dialogue, name: str, rest: str) -> bool:
+def run(repl: ReplState, name: str, rest: str) -> bool:
     """Returns whether to go on."""
     name = _SYNONYMS.get(name, name)
     if name not in COMMANDS:
         raise InputError(f"There is no command /{name}.{suggest(name, COMMANDS)} To send it as text, start with //.")
-    COMMANDS[name](dialogue, rest)
+    COMMANDS[name](repl, rest)
     return name != "quit"
 
 
-def completions(dialogue: Dialogue, line: str) -> list[str]:
+def completions(repl: ReplState, line: str) -> list[str]:
     words = line.split(" ")
     if len(words) == 1 and line.startswith("/"):
         return [f"/{name}" for name in COMMANDS]
     if len(words) == 2 and words[0] == "/set":
         return [name for name, declared in request_options().items() if declared.kind is not object]
-    return dialogue.talk.names if len(words) == 2 and words[0] == "/next" and isinstance(dialogue.talk, Room) else []
+    return (
+        repl.conversation.names
+        if len(words) == 2 and words[0] == "/next" and isinstance(repl.conversation, Room)
+        else []
+    )
 
 
 def _number(text: str) -> int:
@@ -65,65 +71,65 @@ def _number(text: str) -> int:
     return int(text)
 
 
-def _room(dialogue: Dialogue) -> Room:
-    if not isinstance(dialogue.talk, Room):
+def _room(repl: ReplState) -> Room:
+    if not isinstance(repl.conversation, Room):
         raise InputError("That command is for rooms. Start one with `unspool room`.")
-    return dialogue.talk
+    return repl.conversation
 
 
 @_command
-def _regenerate(dialogue: Dialogue, rest: str) -> None:
+def _regenerate(repl: ReplState, rest: str) -> None:
     """|replace the last reply"""
-    dialogue.stream(dialogue.talk.regenerate())
+    repl.stream(repl.conversation.regenerate())
 
 
 @_command
-def _continue(dialogue: Dialogue, rest: str) -> None:
+def _continue(repl: ReplState, rest: str) -> None:
     """|let the last reply go on"""
-    dialogue.stream(dialogue.talk.continue_reply())
+    repl.stream(repl.conversation.continue_reply())
 
 
 @_command
-def _undo(dialogue: Dialogue, rest: str) -> None:
+def _undo(repl: ReplState, rest: str) -> None:
     """|remove the last turn"""
-    terminal.note(f"Removed: {terminal.shorten(dialogue.talk.undo()[0]['content'])}")
+    terminal.note(f"Removed: {terminal.shorten(repl.conversation.undo()[0]['content'])}")
 
 
 @_command
-def _edit(dialogue: Dialogue, rest: str) -> None:
+def _edit(repl: ReplState, rest: str) -> None:
     """N TEXT|change message N"""
     number, _, text = rest.partition(" ")
     if not text:
         raise InputError("Give a message's number and its new text, like: /edit 1 Hello")
-    dialogue.talk.edit(_number(number), text)
+    repl.conversation.edit(_number(number), text)
     terminal.note(f"Changed message {number}.")
 
 
 @_command
-def _pin(dialogue: Dialogue, rest: str) -> None:
+def _pin(repl: ReplState, rest: str) -> None:
     """[N]|keep a turn in the window for good; by default the last"""
-    dialogue.talk.pin(_number(rest or "-1"))
+    repl.conversation.pin(_number(rest or "-1"))
     terminal.note("Pinned.")
 
 
 @_command
-def _unpin(dialogue: Dialogue, rest: str) -> None:
+def _unpin(repl: ReplState, rest: str) -> None:
     """[N]|let it go again"""
-    dialogue.talk.pin(_number(rest or "-1"), False)
+    repl.conversation.pin(_number(rest or "-1"), False)
     terminal.note("Unpinned.")
 
 
 @_command
-def _fork(dialogue: Dialogue, rest: str) -> None:
+def _fork(repl: ReplState, rest: str) -> None:
     """|go on in a copy, and leave the stored original as it is"""
-    original = dialogue.talk
+    original = repl.conversation
     original.checkpoint()
-    dialogue.talk = original.fork()
+    repl.conversation = original.fork()
     terminal.note("This is a copy now." + (f" The original is stored as {original.id}." if original.id else ""))
 
 
 @_command
-def _set(dialogue: Dialogue, rest: str) -> None:
+def _set(repl: ReplState, rest: str) -> None:
     """[NAME [VALUE]]|set an option, take one back, or list those set"""
     try:
         name, *values = shlex.split(re.sub(r"^([\w-]+)\s*=", r"\1 ", rest.replace("\\", "\\\\"))) or [""]
@@ -134,16 +140,18 @@ def _set(dialogue: Dialogue, rest: str) -> None:
         name = ALIASES.get(name, name)
         if name not in known:
             raise OptionError(f"There is no option {name!r} to set here.{suggest(name, known)}")
-        dialogue.talk.set(**{name: flags.from_text(name, known[name], values) if values else None})
-    terminal.note(", ".join(f"{key} = {value!r}" for key, value in dialogue.talk.options.items()) or "All defaults.")
+        repl.conversation.set(**{name: flags.from_text(name, known[name], values) if values else None})
+    terminal.note(
+        ", ".join(f"{key} = {value!r}" for key, value in repl.conversation.options.items()) or "All defaults."
+    )
 
 
 @_command
-def _context(dialogue: Dialogue, rest: str) -> None:
+def _context(repl: ReplState, rest: str) -> None:
     """|show what the model sees now, and what it does not"""
-    talk = dialogue.talk
-    visible, recalled = set(talk.visible), set(talk.recalled)
-    messages = talk.messages
+    conversation = repl.conversation
+    visible, recalled = set(conversation.visible), set(conversation.recalled)
+    messages = conversation.messages
     outside = [at for at in range(len(messages)) if at not in visible and at not in recalled]
     skipped = set(outside[_LISTED // 2 : -_LISTED // 2])
     rows: list[tuple[object, ...]] = []
@@ -156,45 +164,45 @@ def _context(dialogue: Dialogue, rest: str) -> None:
             rows.append(("...", "outside", "", f"({len(skipped)} more)"))
     terminal.table(rows)
     terminal.note(
-        f"{talk.used} of {dialogue.model.context} tokens; {len(visible)} of {len(messages)} messages are seen."
+        f"{conversation.used} of {repl.model.context} tokens; {len(visible)} of {len(messages)} messages are seen."
     )
 
 
 @_command
-def _image(dialogue: Dialogue, rest: str) -> None:
+def _image(repl: ReplState, rest: str) -> None:
     """FILE|add a picture to the next message"""
-    if isinstance(dialogue.talk, Room):
+    if isinstance(repl.conversation, Room):
         raise InputError("Rooms take only text. Use `unspool chat` for pictures.")
-    dialogue.images.append(Image.of(rest.strip("'\"")))
+    repl.images.append(Image.of(rest.strip("'\"")))
     terminal.note("It goes with your next message.")
 
 
 @_command
-def _next(dialogue: Dialogue, rest: str) -> None:
+def _next(repl: ReplState, rest: str) -> None:
     """[NAME]|in a room, let a character speak"""
-    dialogue.stream(_room(dialogue).next(rest or None))
+    repl.stream(_room(repl).next(rest or None))
 
 
 @_command
-def _say(dialogue: Dialogue, rest: str) -> None:
+def _say(repl: ReplState, rest: str) -> None:
     """NAME: TEXT|in a room, add a line by anyone"""
     name, colon, text = rest.partition(":")
     if not colon:
         raise InputError("Give a name, a colon and the line, like: /say Kim: Hello")
-    _room(dialogue).say(name, text.strip())
+    _room(repl).say(name, text.strip())
 
 
 @_command
-def _save(dialogue: Dialogue, rest: str) -> None:
+def _save(repl: ReplState, rest: str) -> None:
     """FILE|write the conversation as JSON"""
     if not rest:
         raise InputError("Give a file, like: /save chat.json")
-    dialogue.talk.save(rest.strip("'\""), snapshot=False)
+    repl.conversation.save(rest.strip("'\""), snapshot=False)
     terminal.note(f"Saved to {rest}.")
 
 
 @_command
-def _help(dialogue: Dialogue, rest: str) -> None:
+def _help(repl: ReplState, rest: str) -> None:
     """|show this list"""
     helps = {name: (command.__doc__ or "|").split("|") for name, command in COMMANDS.items()}
     terminal.table((f"/{name} {takes}", does) for name, (takes, does) in helps.items())
@@ -202,5 +210,5 @@ def _help(dialogue: Dialogue, rest: str) -> None:
 
 
 @_command
-def _quit(dialogue: Dialogue, rest: str) -> None:
+def _quit(repl: ReplState, rest: str) -> None:
     """|leave"""

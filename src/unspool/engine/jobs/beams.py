@@ -4,22 +4,22 @@ import os
 
 from unspool.backends.base import Logits
 from unspool.engine.jobs.branch import Branch
-from unspool.engine.jobs.generation import Generation, Listener
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.jobs.generation import GenerationJob, Listener
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.sequence import Sequence
 from unspool.errors import SamplingError
-from unspool.sampling.chain import NothingLeft, Pick
+from unspool.sampling.chain import AllTokensMasked, Sampled
 
 
-class Beams(Generation):
+class BeamSearchJob(GenerationJob):
     def __init__(self, root: Branch, width: int, count: int, length_penalty: float, listener: Listener) -> None:
         super().__init__(root, listener)
         self._width, self._count, self._length_penalty = width, count, length_penalty
         self._live = {} if root.finish_reason else {root.sequence: root}
         self._finished = [root] if root.finish_reason else []
-        self._offers: list[tuple[float, Branch, Pick]] = []
+        self._offers: list[tuple[float, Branch, Sampled]] = []
         self._dead_end: SamplingError = SamplingError("Every beam ran into a banned phrase. Use more beams.")
-        self._parents: list[Owner] = []
+        self._parents: list[CacheScope] = []
         self._streamed = 0
         self.sequences = list(self._live)
 
@@ -28,10 +28,10 @@ class Beams(Generation):
         # Copied, since beams may be evaluated in different steps. The extra picks stand in for those that end.
         try:
             picks = beam.chain.best(logits[-1].copy(), 2 * self._width)
-        except NothingLeft as error:
+        except AllTokensMasked as error:
             picks, self._dead_end = [], error
         self._offers += [(beam.logprob + logprob, beam, pick) for logprob, pick in picks]
-        if not any(sequence.outputs for sequence in self.sequences):
+        if not any(sequence.num_logits for sequence in self.sequences):
             self._select()
 
     def _select(self) -> None:

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.engine.sequence import Sequence
-from unspool.sampling.chain import Chain, Pick
+from unspool.sampling.chain import Sampled, SamplerChain
 from unspool.sampling.logprobs import TokenReport, report
-from unspool.text.detokenizer import TextStream
+from unspool.text.detokenizer import Detokenizer
 
 FinishReason = Literal["stop", "length", "cancelled", "transform"]
 
@@ -28,7 +28,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Limits:
+class BranchLimits:
     max_tokens: int | None
     alternatives: int | None
     """How many rivals each token's report lists; None for no reports."""
@@ -38,7 +38,7 @@ class Limits:
 
 class Branch:
     def __init__(
-        self, sequence: Sequence, chain: Chain, text: TextStream, tokenizer: Tokenizer, limits: Limits
+        self, sequence: Sequence, chain: SamplerChain, text: Detokenizer, tokenizer: Tokenizer, limits: BranchLimits
     ) -> None:
         self.sequence = sequence
         self.chain = chain
@@ -52,16 +52,16 @@ class Branch:
         self._limits = limits
         self._check_end()
 
-    def fork(self, chain: Chain | None = None) -> "Branch":
-        twin = copy.copy(self)
-        twin.sequence, twin.chain, twin.text = self.sequence.fork(), chain or self.chain.fork(), self.text.fork()
-        twin.tokens, twin.reports = self.tokens.copy(), self.reports.copy()
-        return twin
+    def fork(self, chain: SamplerChain | None = None) -> "Branch":
+        clone = copy.copy(self)
+        clone.sequence, clone.chain, clone.text = self.sequence.fork(), chain or self.chain.fork(), self.text.fork()
+        clone.tokens, clone.reports = self.tokens.copy(), self.reports.copy()
+        return clone
 
-    def take(self, pick: Pick) -> bool:
+    def take(self, pick: Sampled) -> bool:
         """Go on with a picked token. Returns False if it completed a banned phrase, which is then taken back."""
         token = pick.token
-        if token is None or token in self.chain.ends:
+        if token is None or token in self.chain.eog_ids:
             self.end("transform" if token is None else "stop")
             return True
         self.chain.accept(token, pick.trace)
@@ -71,7 +71,7 @@ class Branch:
             self.reports.append(report(token, pick.trace, self._limits.alternatives, self._tokenizer))
         phrase_start = self.text.push(self._tokenizer.piece(token))
         if phrase_start is not None:
-            self.chain.veto(phrase_start)
+            self.chain.ban_at(phrase_start)
             self.sequence.retract(len(self.tokens) - phrase_start)
             del self.tokens[phrase_start:], self.reports[phrase_start:]
         self._check_end()
@@ -99,7 +99,7 @@ class Branch:
     def _check_end(self) -> None:
         left = self.left
         if self._limits.frugal:
-            self.sequence.to_come = left
+            self.sequence.max_new_tokens = left
         if self.text.stopped or self.chain.is_complete:
             self.end("stop")
         elif left == 0:

@@ -6,15 +6,15 @@ from typing import Protocol
 
 from unspool.backends.base import Logits
 from unspool.engine.jobs.branch import Branch, Choice
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.sequence import Job, Sequence
-from unspool.engine.speculative.speculator import Drafter
+from unspool.engine.speculative.speculator import Speculator
 from unspool.engine.window import Window
 from unspool.sampling.logprobs import TokenReport
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GenerationResult:
     choices: list[Choice]
     """Best first."""
     window: Window
@@ -27,17 +27,17 @@ class Listener(Protocol):
 
     def piece(self, text: str, reports: list[TokenReport]) -> None: ...
 
-    def done(self, result: Outcome | BaseException) -> None: ...
+    def done(self, result: GenerationResult | BaseException) -> None: ...
 
 
-class Generation(Job):
+class GenerationJob(Job):
     def __init__(self, root: Branch, listener: Listener) -> None:
         self._listener = listener
         self._first = root.sequence
-        self._spent: list[Owner] = []
+        self._spent: list[CacheScope] = []
         root.sequence.job = self
 
-    def spent(self) -> list[Owner]:
+    def spent(self) -> list[CacheScope]:
         spent, self._spent = self._spent, []
         return spent
 
@@ -51,16 +51,16 @@ class Generation(Job):
             return
         branches = self._conclude()
         choices = [branch.choice() for branch in branches]
-        self._listener.done(Outcome(choices, branches[0].sequence.window, self._first.reused or 0))
+        self._listener.done(GenerationResult(choices, branches[0].sequence.window, self._first.reused or 0))
 
 
-class Samples(Generation):
+class SamplingJob(GenerationJob):
     """Independent draws from one prompt, of which the first is streamed.
 
     Branches that have drawn the same tokens so far share one sequence, and so one evaluation of them.
     """
 
-    def __init__(self, branches: list[Branch], listener: Listener, drafter: Drafter | None) -> None:
+    def __init__(self, branches: list[Branch], listener: Listener, drafter: Speculator | None) -> None:
         super().__init__(branches[0], listener)
         for branch in branches:
             branch.sequence.job = self

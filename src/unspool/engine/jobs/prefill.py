@@ -3,16 +3,16 @@
 import threading
 
 from unspool.backends.base import Logits
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.sequence import Job, Sequence
 from unspool.engine.window import Window
 
 
-class Prefill(Job):
+class PrefillJob(Job):
     idle = True
-    wanted_again = True
+    retain = True
 
-    def __init__(self, tokens: list[int], window: Window, owner: Owner) -> None:
+    def __init__(self, tokens: list[int], window: Window, owner: CacheScope) -> None:
         self.done = threading.Event()
         self.sequences = [Sequence(tokens.copy(), window, owner)]
         self.sequences[0].job = self

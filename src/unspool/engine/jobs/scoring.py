@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 from unspool.backends.base import Logits
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.engine.sequence import Job, Sequence
 from unspool.engine.window import Window
 from unspool.errors import ModelClosed
@@ -12,8 +12,8 @@ from unspool.sampling.candidates import Candidates
 _STRIDE = 64  # tokens at a time, since each has a row of logits as wide as the vocabulary
 
 
-class Scoring(Job):
-    def __init__(self, prompt: list[int], window: Window, owner: Owner, tokens: list[int], context: int) -> None:
+class ScoringJob(Job):
+    def __init__(self, prompt: list[int], window: Window, owner: CacheScope, tokens: list[int], context: int) -> None:
         self.result: Future[list[float]] = Future()
         self.sequence = sequence = Sequence(prompt.copy(), window, owner)
         sequence.job = self
@@ -28,11 +28,11 @@ class Scoring(Job):
         done = len(self._logprobs)
         if done == len(self._tokens):
             self.sequences = []
-        elif not sequence.outputs:
+        elif not sequence.num_logits:
             # Stop short of the edge, so that the window moves exactly where it would in a reply.
             count = max(1, min(_STRIDE, self._context - 1 - len(sequence.tokens), len(self._tokens) - done))
             sequence.tokens += self._tokens[done - 1 : done - 1 + count]
-            sequence.outputs = count
+            sequence.num_logits = count
 
     def finish(self, error: BaseException | None) -> None:
         if error is None and len(self._logprobs) == len(self._tokens):

@@ -8,7 +8,7 @@ import numpy as np
 
 from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Backend
-from unspool.engine.kv_cache.pool import NO_CELLS, CellIds, Cells
+from unspool.engine.kv_cache.pool import NO_CELLS, CellIds, CellPool
 from unspool.engine.window import Cut
 
 _WORTH_PARKING = 32  # tokens, for a slot that no conversation will come back to
@@ -18,13 +18,13 @@ _MOST_STRAYS = 8  # parked slots that belong to no conversation
 
 
 @dataclass(frozen=True, eq=False)
-class Owner:
+class CacheScope:
     """A conversation, or a lone request. Only owners of one family may reuse each other's shifted cells."""
 
     family: object = field(default_factory=object)
 
-    def fork(self) -> "Owner":
-        return Owner(self.family)
+    def fork(self) -> "CacheScope":
+        return CacheScope(self.family)
 
 
 @dataclass(eq=False)
@@ -32,14 +32,14 @@ class Slot:
     """The computed tokens of one sequence: in the pool under `id`, or parked in host memory as `state`."""
 
     id: int | None
-    owner: Owner
+    owner: CacheScope
     tokens: list[int] = field(default_factory=list)
     exact: int = 0
     """How many leading cells are what a fresh evaluation would give. The rest were shifted, or came after."""
     cells: CellIds = field(default_factory=lambda: NO_CELLS)
     state: bytes = b""
     busy: bool = True
-    wanted_again: bool = False
+    retain: bool = False
 
 
 class Match(NamedTuple):
@@ -47,15 +47,15 @@ class Match(NamedTuple):
     length: int
 
 
-class Cache:
+class KVCacheManager:
     def __init__(self, backend: Backend, parking_bytes: int) -> None:
         self.backend = backend
-        self.cells = Cells(backend.info.cache_tokens)
+        self.cells = CellPool(backend.info.cache_tokens)
         self.slots: list[Slot] = []  # least recently used first
         self._free_ids = list(reversed(range(backend.info.max_sequences)))
         self._parking_bytes = parking_bytes
 
-    def match(self, tokens: list[int], limit: int, owner: Owner, *, exact: bool, kin_only: bool) -> Match:
+    def match(self, tokens: list[int], limit: int, owner: CacheScope, *, exact: bool, kin_only: bool) -> Match:
         """The slot that spares `owner` the most work on the first `limit` of `tokens`."""
         best, best_worth = Match(None, 0), (0, False)
         for slot in self.slots:
@@ -75,7 +75,7 @@ class Cache:
         lent = match.slot.cells[: match.length] if match.slot else NO_CELLS
         return self.cells.outside([*busy, lent]) + len(lent)
 
-    def lease(self, match: Match, owner: Owner) -> Slot:
+    def lease(self, match: Match, owner: CacheScope) -> Slot:
         """A busy slot that holds the matched tokens, or fewer if the backend declines."""
         source, length = match
         if source is not None and source.id is not None:
@@ -131,9 +131,9 @@ class Cache:
         else:
             self.truncate(slot, start)
 
-    def release(self, slot: Slot, *, wanted_again: bool) -> None:
+    def release(self, slot: Slot, *, retain: bool) -> None:
         """Keep a slot for reuse, until its room is needed."""
-        slot.busy, slot.wanted_again = False, wanted_again
+        slot.busy, slot.retain = False, retain
         self.slots.remove(slot)
         self.slots.append(slot)
         if not slot.tokens:
@@ -144,7 +144,7 @@ class Cache:
             self.slots.remove(slot)
             self._vacate(slot)
 
-    def export(self, owner: Owner) -> Slot | None:
+    def export(self, owner: CacheScope) -> Slot | None:
         """A parked copy of the newest idle slot that `owner` can go on from."""
         kin = [slot for slot in self.slots if slot.owner.family is owner.family and not slot.busy]
         slot = max(reversed(kin), key=lambda slot: slot.owner is owner, default=None)
@@ -153,9 +153,9 @@ class Cache:
         state = slot.state if slot.id is None else self.backend.save(slot.id)
         return Slot(None, owner, slot.tokens.copy(), slot.exact, state=state)
 
-    def adopt(self, owner: Owner, tokens: list[int], exact: int, *, state: bytes) -> None:
+    def adopt(self, owner: CacheScope, tokens: list[int], exact: int, *, state: bytes) -> None:
         """Park cells that were exported earlier."""
-        self.slots.append(Slot(None, owner, tokens, exact, state=state, busy=False, wanted_again=True))
+        self.slots.append(Slot(None, owner, tokens, exact, state=state, busy=False, retain=True))
 
     def discard_idle(self, which: Callable[[Slot], bool]) -> None:
         for slot in [slot for slot in self.slots if not slot.busy and which(slot)]:
@@ -170,16 +170,16 @@ class Cache:
             self._evict(idle)
         return True
 
-    def _may_take(self, slot: Slot, length: int, owner: Owner) -> bool:
+    def _may_take(self, slot: Slot, length: int, owner: CacheScope) -> bool:
         """Whether no one else loses by it. One token is allowed for, since logits need the last one again."""
-        return not slot.busy and (slot.owner is owner or length >= len(slot.tokens) - (not slot.wanted_again))
+        return not slot.busy and (slot.owner is owner or length >= len(slot.tokens) - (not slot.retain))
 
     @staticmethod
     def _evictable(slot: Slot) -> bool:
         return not slot.busy and slot.id is not None
 
     def _worth_parking(self, slot: Slot) -> bool:
-        return bool(self._parking_bytes) and (slot.wanted_again or len(slot.tokens) >= _WORTH_PARKING)
+        return bool(self._parking_bytes) and (slot.retain or len(slot.tokens) >= _WORTH_PARKING)
 
     def _evict(self, slot: Slot) -> None:
         assert slot.id is not None
@@ -188,7 +188,7 @@ class Cache:
             return
         slot.state = self.backend.save(slot.id)
         self._vacate(slot)
-        for stray in [slot for slot in self.slots if slot.id is None and not slot.wanted_again][:-_MOST_STRAYS]:
+        for stray in [slot for slot in self.slots if slot.id is None and not slot.retain][:-_MOST_STRAYS]:
             self.discard(stray)
         parked = [slot for slot in self.slots if slot.id is None]
         while len(parked) > _MOST_PARKED or sum(len(slot.state) for slot in parked) > self._parking_bytes:

@@ -9,7 +9,7 @@ CellIds = NDArray[np.intp]
 NO_CELLS: CellIds = np.empty(0, np.intp)
 
 
-class Cells:
+class CellPool:
     """Mirrors the backend's pool, so that the engine knows what fits before it asks."""
 
     def __init__(self, size: int) -> None:

@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from unspool._utils.tokens import common_prefix, spelt
+from unspool._utils.tokens import as_string, common_prefix
 from unspool.backends.base import Backend, Chunk
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.draw import draw
@@ -14,35 +14,35 @@ _SHORTEST_IN_REPLIES = 5
 _SEARCHED = 2**14  # tokens of a sequence, and of earlier replies
 
 
-class Guess(NamedTuple):
+class Proposal(NamedTuple):
     tokens: list[int]
     match: int
     """How many of the last tokens had come before, followed by these."""
 
 
-class Replies:
+class RecentReplies:
     """The most recent replies' tokens."""
 
     def __init__(self) -> None:
         self.text = ""
 
     def add(self, tokens: list[int]) -> None:
-        self.text = (self.text + spelt(tokens[-_SEARCHED:]))[-_SEARCHED:]
+        self.text = (self.text + as_string(tokens[-_SEARCHED:]))[-_SEARCHED:]
 
 
-class Lookup:
+class NgramProposer:
     """Guesses that one sequence goes on as it did the last time it ended like this."""
 
-    def __init__(self, prompt: list[int], replies: Replies) -> None:
-        self._prompt = spelt(prompt[-_SEARCHED:])
+    def __init__(self, prompt: list[int], replies: RecentReplies) -> None:
+        self._prompt = as_string(prompt[-_SEARCHED:])
         self._replies = replies
         self._reply = ""
         self._source, self._at, self._match = "", 0, 0
 
-    def guess(self, reply: list[int], count: int) -> Guess:
-        new = spelt(reply[len(self._reply) :])
+    def guess(self, reply: list[int], count: int) -> Proposal:
+        new = as_string(reply[len(self._reply) :])
         if len(new) != 1:  # it went back, or has only just come into view
-            self._reply, self._match = spelt(reply), 0
+            self._reply, self._match = as_string(reply), 0
         else:
             self._reply += new
             followed = self._match and self._source[self._at : self._at + 1] == new
@@ -50,7 +50,7 @@ class Lookup:
         if self._match < LONGEST_MATCH or self._at + count > len(self._source):
             self._search()
         following = self._source[self._at : self._at + count] if self._match else ""
-        return Guess(list(map(ord, following)), min(self._match, LONGEST_MATCH))
+        return Proposal(list(map(ord, following)), min(self._match, LONGEST_MATCH))
 
     def _search(self) -> None:
         own = self._prompt + self._reply[-_SEARCHED:]
@@ -64,7 +64,7 @@ class Lookup:
         self._match = 0
 
 
-class SmallModel:
+class DraftModelProposer:
     """A smaller model with the same vocabulary. It follows one sequence at a time."""
 
     def __init__(self, backend: Backend) -> None:

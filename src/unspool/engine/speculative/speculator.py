@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from unspool.backends.base import Backend, Info
-from unspool.engine.speculative.ngram import LONGEST_MATCH, Guess, Lookup, Replies, SmallModel
-from unspool.sampling.chain import Chain
+from unspool.engine.speculative.ngram import LONGEST_MATCH, DraftModelProposer, NgramProposer, Proposal, RecentReplies
+from unspool.sampling.chain import SamplerChain
 
 LONGEST = 15  # guessed tokens in one step
 _BUSY = 4  # streams; with more, the batch is already wide, and guessing stops
@@ -24,7 +24,7 @@ def _usual_cost(info: Info, width: int) -> float:
     return 1.15 + 0.3 * (width + width % 2)  # a second token costs most of a first, and each further pair 0.6
 
 
-class Costs:
+class StepCosts:
     """What a step of each width takes, as a multiple of a step of one token."""
 
     def __init__(self, info: Info) -> None:
@@ -46,26 +46,26 @@ class Costs:
             self._ratios[width] += (max(1, min(seconds / self.single, 1.5 * ratio, width)) - ratio) * 0.2
 
 
-class Drafts:
+class SpeculationState:
     """What all of an engine's replies share."""
 
     def __init__(self, target: Backend, small: Backend | None) -> None:
-        self.costs = Costs(target.info)
-        self.replies = Replies()
+        self.costs = StepCosts(target.info)
+        self.replies = RecentReplies()
         self.usual = _USUAL.copy()
         """How often each kind of guess has held lately, in any reply."""
-        self.small = None if small is None else SmallModel(small)
+        self.small = None if small is None else DraftModelProposer(small)
 
 
 @dataclass
-class Drafter:
+class Speculator:
     """One reply's guesser. It learns from every guess that it could have made, checked or not."""
 
-    shared: Drafts
+    shared: SpeculationState
     prompt: list[int]
     temperature: float
-    _lookup: Lookup | None = None
-    _last: Guess = field(default_factory=lambda: Guess([], 0))
+    _lookup: NgramProposer | None = None
+    _last: Proposal = field(default_factory=lambda: Proposal([], 0))
     _from_model: list[int] = field(default_factory=list)
     _resting: bool = False
 
@@ -75,17 +75,17 @@ class Drafter:
     def follow(self, reply: list[int]) -> None:
         """Called after each token."""
         if self._resting:
-            self._last = Guess([], 0)
+            self._last = Proposal([], 0)
             return
         if self._from_model:
             self._tally(_FROM_MODEL, held := self._from_model[0] == reply[-1])
             self._from_model = self._from_model[1:] if held else []
         if self._last.tokens:
             self._tally(self._last.match, self._last.tokens[0] == reply[-1])
-        self._lookup = self._lookup or Lookup(self.prompt, self.shared.replies)
+        self._lookup = self._lookup or NgramProposer(self.prompt, self.shared.replies)
         self._last = self._lookup.guess(reply, LONGEST)
 
-    def draft(self, view: list[int], chain: Chain, limit: int, streams: int) -> list[int]:
+    def draft(self, view: list[int], chain: SamplerChain, limit: int, streams: int) -> list[int]:
         if forced := chain.forced():
             return forced[:limit]
         self._resting = streams > _BUSY

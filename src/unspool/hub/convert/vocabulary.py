@@ -21,7 +21,7 @@ class Vocabulary:
     tokens: dict[int, tuple[str, TokenType]]
     reference: Callable[[str], list[int]]
     """The repository's own tokenizer, with no start token."""
-    adds_start: bool
+    adds_bos: bool
     merges: list[str] | None = None
     """For byte-level BPE. Without them it is SentencePiece, which merges by `scores`."""
     scores: dict[str, float] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Vocabulary:
             writer.add_token_merges(self.merges)
         for role, token in self.special.items():
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
-        writer.add_add_bos_token(self.adds_start)
+        writer.add_add_bos_token(self.adds_bos)
         writer.add_add_eos_token(False)
         if self.template:
             writer.add_chat_template(self.template)
@@ -66,8 +66,8 @@ def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     if len({text for text, _ in vocabulary.tokens.values()}) < len(vocabulary.tokens):
         raise checkpoint.refuse("two of its tokens have the same text")
     vocabulary.special = _special_tokens(checkpoint, vocabulary)
-    adds_start = settings.get("add_bos_token")
-    vocabulary.adds_start = "bos" in vocabulary.special and (vocabulary.adds_start or bool(adds_start))
+    adds_bos = settings.get("add_bos_token")
+    vocabulary.adds_bos = "bos" in vocabulary.special and (vocabulary.adds_bos or bool(adds_bos))
     vocabulary.template = _template(checkpoint)
     return vocabulary
 
@@ -93,13 +93,13 @@ def _from_tokenizers(tokenizer: Any) -> Vocabulary:
     def reference(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 
-    adds_start = tokenizer.encode("a").ids[0] != reference("a")[0]
+    adds_bos = tokenizer.encode("a").ids[0] != reference("a")[0]
     if byte_level:
-        return Vocabulary(tokens, reference, adds_start, merges=[" ".join(pair) for pair in model["merges"]])
+        return Vocabulary(tokens, reference, adds_bos, merges=[" ".join(pair) for pair in model["merges"]])
     # The earlier a token's first merge, the higher its score.
     scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(model["merges"])))}
     adds_space = tokens[reference("a")[0]][0].startswith(_SPACE)
-    return Vocabulary(tokens, reference, adds_start, scores=scores, adds_space=adds_space)
+    return Vocabulary(tokens, reference, adds_bos, scores=scores, adds_space=adds_space)
 
 
 def _added(entry: dict[str, Any]) -> tuple[str, TokenType]:

@@ -59,10 +59,10 @@ class _Vocabulary:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = weakref.proxy(tokenizer)
-        self.eos_token_id = tokenizer.end
-        self.bos_token_id = tokenizer.start
+        self.eos_token_id = tokenizer.eos_id
+        self.bos_token_id = tokenizer.bos_id
         self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
-        self.special_token_ids = sorted(tokenizer.controls | {t for t, piece in enumerate(self.tokens) if not piece})
+        self.special_token_ids = sorted(tokenizer.control_ids | {t for t, piece in enumerate(self.tokens) if not piece})
 
     def __call__(self, text: str) -> list[int]:
         return list(self._tokenizer.encode_text(text, after="\n"))
@@ -94,7 +94,7 @@ class Constraint:
         """`kind` is the option's name: json_schema, regex, grammar or choices."""
         import llguidance
 
-        if tokenizer.end is None:
+        if tokenizer.eos_id is None:
             raise OptionError(f"{kind} needs a model with an end token, and this one has none.")
         if tokenizer not in _VOCABULARIES:
             _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
@@ -107,7 +107,7 @@ class Constraint:
             matcher.compute_bitmask()
         if matcher.is_error():
             raise OptionError(f"The {kind} is invalid or cannot be met: {_reason(matcher)}")
-        return cls(kind, matcher, tokenizer.end)
+        return cls(kind, matcher, tokenizer.eos_id)
 
     @property
     def is_complete(self) -> bool:
@@ -117,12 +117,12 @@ class Constraint:
     def fork(self) -> "Constraint":
         return Constraint(self.kind, self._matcher.deep_copy(), self._end)
 
-    def mask(self, candidates: Candidates, size: int, ends: frozenset[int]) -> Candidates:
-        """Keep what the grammar allows next. Any of `ends` may come where it allows the end."""
+    def mask(self, candidates: Candidates, size: int, eog_ids: frozenset[int]) -> Candidates:
+        """Keep what the grammar allows next. Any of `eog_ids` may come where it allows the end."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
-        allowed[list(ends)] = allowed[self._end]
+        allowed[list(eog_ids)] = allowed[self._end]
         return candidates.keep(allowed if len(candidates) == size else allowed[candidates.ids])
 
     def forced(self) -> list[int]:

@@ -22,7 +22,7 @@ def _penalize_all() -> Any:
     return param(False, "Penalise newlines, end-of-turn tokens and speaker labels too.", option="penalize_all")
 
 
-def _fair_game(tokens: Ids, values: Ids, step: Step, penalize_all: bool) -> tuple[Ids, Ids]:
+def _penalizable(tokens: Ids, values: Ids, step: Step, penalize_all: bool) -> tuple[Ids, Ids]:
     if penalize_all:
         return tokens, values
     fair = ~step.structure.holds(tokens)
@@ -32,7 +32,7 @@ def _fair_game(tokens: Ids, values: Ids, step: Step, penalize_all: bool) -> tupl
 def _seen(step: Step, last_n: int, penalize_all: bool) -> tuple[Ids, Ids]:
     """The distinct recent tokens, and how often each came."""
     tokens, counts = np.unique(step.recent(last_n), return_counts=True)
-    return _fair_game(tokens, counts, step, penalize_all)
+    return _penalizable(tokens, counts, step, penalize_all)
 
 
 def _continuations(history: Ids, shortest: int, longest: int) -> tuple[Ids, Ids]:
@@ -132,7 +132,7 @@ class DRY(Stage):
         longest = _unbroken(history[-longest:], breakers, step)
         tokens, lengths = _continuations(history, self.allowed_length, longest)
         plain = [t >= 0 and not any(b in step.tokenizer.piece(t) for b in breakers) for t in tokens.tolist()]
-        tokens, lengths = _fair_game(tokens[plain], lengths[plain], step, self.penalize_all)
+        tokens, lengths = _penalizable(tokens[plain], lengths[plain], step, self.penalize_all)
         return candidates.add(tokens, -self.multiplier * self.base ** (lengths - self.allowed_length))
 
 
@@ -157,4 +157,4 @@ class NoRepeatNGram(Stage):
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
         tokens, lengths = _continuations(step.history, self.size - 1, self.size - 1)
-        return candidates.without(_fair_game(tokens, lengths, step, self.penalize_all)[0])
+        return candidates.without(_penalizable(tokens, lengths, step, self.penalize_all)[0])

@@ -8,7 +8,7 @@ from unspool.sampling.candidates import Candidates
 from unspool.sampling.stage import Stage, Step
 
 
-def _heat(candidates: Candidates, temperature: float) -> Candidates:
+def _scale(candidates: Candidates, temperature: float) -> Candidates:
     if temperature < 1e-20:
         return candidates.top(1)
     return candidates.with_logits((candidates.logits - candidates.best) / temperature)
@@ -24,7 +24,7 @@ class Temperature(Stage):
     )
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
-        return _heat(candidates, self.temperature)
+        return _scale(candidates, self.temperature)
 
 
 @dataclass(frozen=True)
@@ -52,4 +52,4 @@ class DynamicTemperature(Stage):
             return candidates
         coldest, hottest = max(0.0, self.temperature - self.spread), self.temperature + self.spread
         doubt = max(0.0, candidates.entropy) / math.log(count)
-        return _heat(candidates, coldest + (hottest - coldest) * doubt**self.exponent)
+        return _scale(candidates, coldest + (hottest - coldest) * doubt**self.exponent)

@@ -9,7 +9,7 @@ from unspool.sampling.stage import STAGES, keywords_of, stage_options
 
 def controls(model: Model) -> list[dict[str, Any]]:
     """Under each stage, those in use first, a slider for each keyword that declares a range worth trying."""
-    unlisted, current = stage_options(), model.runtime.options().sampler.options()
+    unlisted, current = stage_options(), model.client.options().sampler.options()
     stages = sorted(STAGES.values(), key=lambda stage: (not keywords_of(stage).keys() & current.keys(), stage.rank))
     groups = []
     for stage in stages:

@@ -16,7 +16,7 @@ from unspool.chat.room.room import Room
 from unspool.chat.storage.store import Store
 from unspool.errors import InputError
 from unspool.frontend.reply import Reply
-from unspool.sampling.logprobs import Odds, TokenReport
+from unspool.sampling.logprobs import TokenLogprob, TokenReport
 from unspool.server import fields, limits
 from unspool.server.limits import Json
 from unspool.server.service import Events, Exchange, Service
@@ -27,12 +27,12 @@ _ALTERNATIVES = 8
 _NEW = 0  # stands for the id of a conversation that is not stored yet
 
 
-class Person(fields.Body):
+class CharacterBody(fields.Body):
     name: str
     description: str = Field("", max_length=limits.SCHEMA_CHARACTERS)
 
 
-class Turn(fields.Body):
+class TurnBody(fields.Body):
     id: StrictInt = _NEW
     action: Literal["send", "regenerate", "edit"] = "send"
     text: str = Field("", max_length=limits.TEXT_CHARACTERS)
@@ -41,11 +41,11 @@ class Turn(fields.Body):
     preset: str | None = None
     odds: StrictBool = False
     system: str = Field("", max_length=limits.TEXT_CHARACTERS)
-    cast: list[Person] | None = Field(None, max_length=limits.CHOICES)
+    cast: list[CharacterBody] | None = Field(None, max_length=limits.CHOICES)
     order: str = "random"
 
 
-class Shelf:
+class OpenConversations:
     """The conversations that are open, which keep their cells."""
 
     def __init__(self, service: Service, store: Store) -> None:
@@ -55,21 +55,21 @@ class Shelf:
 
     def get(self, id: int) -> Chat | Room:
         with self._lock:
-            talk = self._open.get(id)
-            if talk is None or not talk.is_current:  # a terminal may have written to it
-                talk = self._model.resume(self._store, id)
-        return self.keep(talk)
+            conversation = self._open.get(id)
+            if conversation is None or not conversation.is_current:  # a terminal may have written to it
+                conversation = self._model.resume(self._store, id)
+        return self.keep(conversation)
 
-    def keep(self, talk: Chat | Room) -> Chat | Room:
+    def keep(self, conversation: Chat | Room) -> Chat | Room:
         with self._lock:
-            if talk.id is not None:
-                self._open[talk.id] = talk
-                self._open.move_to_end(talk.id)
+            if conversation.id is not None:
+                self._open[conversation.id] = conversation
+                self._open.move_to_end(conversation.id)
             if len(self._open) > _OPEN_AT_ONCE:
                 self._open.popitem(last=False)
-        return talk
+        return conversation
 
-    def for_turn(self, turn: Turn) -> Chat | Room:
+    def for_turn(self, turn: TurnBody) -> Chat | Room:
         if turn.id != _NEW:
             return self.get(turn.id)
         if turn.cast is None:
@@ -83,45 +83,49 @@ class Shelf:
             self._open.pop(id, None)
 
 
-def _described(talk: Chat | Room) -> dict[str, Any]:
-    visible, recalled = set(talk.visible), set(talk.recalled)
+def _described(conversation: Chat | Room) -> dict[str, Any]:
+    visible, recalled = set(conversation.visible), set(conversation.recalled)
     messages = [
         {
             **{key: message[key] for key in ("role", "content", "name", "reasoning", "pinned") if key in message},
             "state": "seen" if at in visible else "recalled" if at in recalled else "outside",
         }
-        for at, message in enumerate(talk.messages)
+        for at, message in enumerate(conversation.messages)
     ]
     return {
-        "id": talk.id,
+        "id": conversation.id,
         "messages": messages,
-        "used": talk.used,
-        "cast": talk.names if isinstance(talk, Room) else None,
+        "used": conversation.used,
+        "cast": conversation.names if isinstance(conversation, Room) else None,
     }
 
 
-def _start(talk: Chat | Room, turn: Turn, options: dict[str, Any]) -> Reply | None:
+def _start(conversation: Chat | Room, turn: TurnBody, options: dict[str, Any]) -> Reply | None:
     """Editing one of the user's own messages answers it again; editing any other only changes it."""
     if turn.action == "regenerate":
-        return talk.regenerate(**options)
+        return conversation.regenerate(**options)
     if turn.action == "edit":
-        talk.edit(turn.index, turn.text)
-        if talk.messages[turn.index]["role"] != "user" or turn.index < len(talk.messages) - 2:
+        conversation.edit(turn.index, turn.text)
+        if conversation.messages[turn.index]["role"] != "user" or turn.index < len(conversation.messages) - 2:
             return None
-        if isinstance(talk, Chat):
-            return talk.regenerate(**options)
-        return talk.regenerate(**options) if talk.messages[-1]["role"] == "assistant" else talk.next(**options)
-    if isinstance(talk, Chat):
+        if isinstance(conversation, Chat):
+            return conversation.regenerate(**options)
+        return (
+            conversation.regenerate(**options)
+            if conversation.messages[-1]["role"] == "assistant"
+            else conversation.next(**options)
+        )
+    if isinstance(conversation, Chat):
         if not turn.text.strip():
             raise InputError("Type a message first.")
-        return talk.send(turn.text, **options)
+        return conversation.send(turn.text, **options)
     if turn.text.strip():
-        talk.say(talk.user, turn.text)
-    return talk.next(**options)
+        conversation.say(conversation.user, turn.text)
+    return conversation.next(**options)
 
 
 def _odds(report: TokenReport) -> dict[str, Any]:
-    def plain(odds: Odds) -> dict[str, Any]:
+    def plain(odds: TokenLogprob) -> dict[str, Any]:
         return {
             "text": odds.text,
             "logprob": max(odds.logprob, -99),
@@ -133,7 +137,7 @@ def _odds(report: TokenReport) -> dict[str, Any]:
 
 
 def router(service: Service, store: Store) -> APIRouter:
-    routes, shelf = APIRouter(prefix="/page", include_in_schema=False), Shelf(service, store)
+    routes, conversations = APIRouter(prefix="/page", include_in_schema=False), OpenConversations(service, store)
 
     @routes.get("/setup")
     def setup() -> Response:
@@ -150,30 +154,30 @@ def router(service: Service, store: Store) -> APIRouter:
 
     @routes.get("/chats/{id}")
     def chat(id: int) -> Response:
-        talk = shelf.get(id)
-        talk.fit()
-        return Json(_described(talk))
+        conversation = conversations.get(id)
+        conversation.fit()
+        return Json(_described(conversation))
 
     @routes.delete("/chats/{id}")
     def remove(id: int) -> Response:
-        shelf.remove(id)
+        conversations.remove(id)
         return Json({})
 
     @routes.post("/prepare")
     async def prepare(request: Request) -> Response:
-        turn = fields.validated(Turn, await service.read(request))
-        await run_in_threadpool(lambda: shelf.for_turn(turn).prepare(turn.text))
+        turn = fields.validated(TurnBody, await service.read(request))
+        await run_in_threadpool(lambda: conversations.for_turn(turn).prepare(turn.text))
         return Json({})
 
     @routes.post("/turn")
     async def take_turn(request: Request) -> Response:
-        turn = fields.validated(Turn, await service.read(request))
+        turn = fields.validated(TurnBody, await service.read(request))
         options, ignored = fields.options_of(turn.options, service.presets, turn.preset)
         options["logprobs"] = _ALTERNATIVES if turn.odds else None
 
-        async def events(talk: Chat | Room, reply: Reply | None) -> Events:
+        async def events(conversation: Chat | Room, reply: Reply | None) -> Events:
             if reply is not None:
-                yield {"id": talk.id, "speaker": reply.speaker}
+                yield {"id": conversation.id, "speaker": reply.speaker}
                 async with aclosing(reply.deltas()) as deltas:
                     async for delta in deltas:
                         yield {
@@ -181,13 +185,13 @@ def router(service: Service, store: Store) -> APIRouter:
                             "reasoning": delta.reasoning,
                             "odds": list(map(_odds, delta.logprobs)),
                         }
-            yield {"chat": await run_in_threadpool(_described, shelf.keep(talk))}
+            yield {"chat": await run_in_threadpool(_described, conversations.keep(conversation))}
 
         async def begin(replies: list[Reply]) -> Events:
-            talk = await run_in_threadpool(shelf.for_turn, turn)
-            reply = await run_in_threadpool(_start, talk, turn, options)
+            conversation = await run_in_threadpool(conversations.for_turn, turn)
+            reply = await run_in_threadpool(_start, conversation, turn, options)
             replies.extend([reply] if reply else [])
-            return events(shelf.keep(talk), reply)
+            return events(conversations.keep(conversation), reply)
 
         return Exchange(service, options.get("n", 1) * options.get("beams", 1), begin, subject="text", ignored=ignored)
 

@@ -11,20 +11,20 @@ from unspool.api.model import Model
 from unspool.errors import InputError, ModelClosed
 from unspool.sampling import Sampler
 from unspool.tuning.cases import Case
-from unspool.tuning.evaluation.generators import Endpoint, Local, Order, Output
+from unspool.tuning.evaluation.generators import CaseRequest, EndpointGenerator, LocalGenerator, Output
 from unspool.tuning.metrics import measures
-from unspool.tuning.metrics.scorer import MetricFailed, Scorer, Scoring
+from unspool.tuning.metrics.scorer import MetricFailed, Scorer, ScoringConfig
 
 Unit = tuple[int, int]
 """A case's number and a seed. All settings are tried on the same units, so they share their random numbers."""
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EvalConfig:
     """All that is needed to set up a rig, here or on a worker."""
 
     cases: list[Case]
-    scoring: Scoring
+    scoring: ScoringConfig
     model: Any
     settings: Mapping[str, Any]
     options: Mapping[str, Any]
@@ -34,7 +34,7 @@ class Recipe:
 
 
 @dataclass
-class Outcome:
+class Evaluation:
     """One sampler's outputs and their scores, by unit."""
 
     texts: dict[Unit, str] = field(default_factory=dict)
@@ -61,27 +61,29 @@ class Outcome:
         return {name: fmean(values.values()) for name in names if (values := self.values(name))}
 
 
-class Rig:
-    def __init__(self, recipe: Recipe) -> None:
-        self._recipe = recipe
+class Evaluator:
+    def __init__(self, config: EvalConfig) -> None:
+        self._config = config
         self._loaded: list[Model] = []
         self._judge: Model | None = None
-        scoring = recipe.scoring
-        self.writer: Local | Endpoint
-        if recipe.endpoint:
+        scoring = config.scoring
+        self.generator: LocalGenerator | EndpointGenerator
+        if config.endpoint:
             where = {
-                "key": recipe.endpoint_key,
-                "timeout": recipe.timeout,
-                "context": recipe.settings.get("context", 2048),
+                "key": config.endpoint_key,
+                "timeout": config.timeout,
+                "context": config.settings.get("context", 2048),
             }
-            self.writer = Endpoint(
-                recipe.endpoint, str(recipe.model or "default"), recipe.cases, recipe.options, **where
+            self.generator = EndpointGenerator(
+                config.endpoint, str(config.model or "default"), config.cases, config.options, **where
             )
         else:
-            model = recipe.model if isinstance(recipe.model, Model) else self._load(recipe.model, recipe.settings)
+            model = config.model if isinstance(config.model, Model) else self._load(config.model, config.settings)
             self._judge = None if scoring.judge else model
-            self.writer = Local(model, recipe.cases, recipe.options, odds=scoring.needs_odds and not scoring.judge)
-        self._scorer = Scorer(scoring, recipe.cases, self._judge_model)
+            self.generator = LocalGenerator(
+                model, config.cases, config.options, logprobs=scoring.needs_logprobs and not scoring.judge
+            )
+        self._scorer = Scorer(scoring, config.cases, self._judge_model)
 
     def close(self) -> None:
         for model in self._loaded:
@@ -89,17 +91,18 @@ class Rig:
 
     def facts(self) -> tuple[int, Sampler | None]:
         """The context, and the default sampler if it is known."""
-        return self.writer.context, self.writer.default
+        return self.generator.context, self.generator.default
 
     def texts(self, samplers: Sequence[Sampler | None], units: Sequence[Unit]) -> list[dict[Unit, Output]]:
         seeds: dict[int, list[int]] = {}
         for number, seed in units:
             seeds.setdefault(number, []).append(seed)
         orders = [
-            Order(number, [(sampler, seed) for sampler in samplers for seed in some]) for number, some in seeds.items()
+            CaseRequest(number, [(sampler, seed) for sampler in samplers for seed in some])
+            for number, some in seeds.items()
         ]
         written: list[dict[Unit, Output]] = [{} for _ in samplers]
-        for (number, variants), outputs in zip(orders, self.writer.write(orders), strict=True):
+        for (number, variants), outputs in zip(orders, self.generator.write(orders), strict=True):
             for at, ((_, seed), output) in enumerate(zip(variants, outputs, strict=True)):
                 written[at // len(seeds[number])][number, seed] = output
         return written
@@ -108,27 +111,29 @@ class Rig:
         self,
         samplers: Sequence[Sampler | None],
         units: Sequence[Unit],
-        hopeless: float | None = None,
+        prune_below: float | None = None,
         scored: bool = True,
-    ) -> list[Outcome]:
-        """Given `hopeless`, the first third of the units come first, and samplers that score below it there stop."""
-        outcomes = [Outcome() for _ in samplers]
-        first = len(units) if hopeless is None else math.ceil(len(units) / 3)
+    ) -> list[Evaluation]:
+        """Given `prune_below`, the first third of the units come first, and samplers that score below it there stop."""
+        outcomes = [Evaluation() for _ in samplers]
+        first = len(units) if prune_below is None else math.ceil(len(units) / 3)
         self._extend(list(zip(samplers, outcomes, strict=True)), units[:first], scored)
-        if hopeless is not None and first < len(units):
+        if prune_below is not None and first < len(units):
             for outcome in outcomes:
-                outcome.early = outcome.means().get(self._recipe.scoring.names[0])
-                outcome.pruned = outcome.early is not None and outcome.early < hopeless
+                outcome.early = outcome.means().get(self._config.scoring.names[0])
+                outcome.pruned = outcome.early is not None and outcome.early < prune_below
             self._extend(
                 [(s, o) for s, o in zip(samplers, outcomes, strict=True) if not (o.pruned or o.error)], units[first:]
             )
         return outcomes
 
-    def _extend(self, pairs: list[tuple[Sampler | None, Outcome]], units: Sequence[Unit], scored: bool = True) -> None:
+    def _extend(
+        self, pairs: list[tuple[Sampler | None, Evaluation]], units: Sequence[Unit], scored: bool = True
+    ) -> None:
         try:
             written = self.texts([sampler for sampler, _ in pairs], units) if pairs else []
         except Exception as error:
-            if isinstance(self.writer, Endpoint) or isinstance(error, InputError | ModelClosed):
+            if isinstance(self.generator, EndpointGenerator) or isinstance(error, InputError | ModelClosed):
                 raise
             if len(pairs) == 1:  # a stage failed under this setting
                 pairs[0][1].error = f"{type(error).__name__}: {error}"
@@ -149,6 +154,6 @@ class Rig:
 
     def _judge_model(self) -> Model:
         self._judge = self._judge or self._load(
-            self._recipe.scoring.judge, {"threads": self._recipe.settings.get("threads")}
+            self._config.scoring.judge, {"threads": self._config.settings.get("threads")}
         )
         return self._judge

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from unspool.api.model import Model
 from unspool.chat.message import parse_messages
 from unspool.chat.prompt.planner import View
-from unspool.chat.prompt.renderer import Typesetter
+from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.storage import saved
-from unspool.engine.kv_cache.manager import Owner
+from unspool.engine.kv_cache.manager import CacheScope
 from unspool.errors import BackendError, OptionError
 from unspool.frontend.client import Prompt
 from unspool.frontend.options import Options
@@ -30,41 +30,41 @@ class Output(NamedTuple):
     """The writer's own, for an average token."""
 
 
-class Order(NamedTuple):
+class CaseRequest(NamedTuple):
     """One case, to be written once for each sampler and seed. A sampler of None is the writer's default."""
 
     number: int
     variants: list[tuple[Sampler | None, int]]
 
 
-class Local:
+class LocalGenerator:
     """A case's variants are one job, so those that draw the same tokens share their evaluation."""
 
-    def __init__(self, model: Model, cases: Sequence[Case], options: Mapping[str, Any], *, odds: bool) -> None:
-        self._runtime, self._cases = model.runtime, cases
-        self._options = replace(self._runtime.options(options), n=1, beams=1, logprobs=0 if odds else None)
+    def __init__(self, model: Model, cases: Sequence[Case], options: Mapping[str, Any], *, logprobs: bool) -> None:
+        self._client, self._cases = model.client, cases
+        self._options = replace(self._client.options(options), n=1, beams=1, logprobs=0 if logprobs else None)
         self._prompts: dict[int, Prompt] = {}
         self.context = model.context
         self.default: Sampler | None = self._options.sampler
 
     def _prompt(self, number: int, options: Options) -> Prompt:
         if number not in self._prompts:
-            case, runtime = self._cases[number], self._runtime
+            case, client = self._cases[number], self._client
             if case.prompt is not None:
-                self._prompts[number] = replace(runtime.plain_prompt(case.prompt, options), owner=Owner())
+                self._prompts[number] = replace(client.plain_prompt(case.prompt, options), owner=CacheScope())
             else:
-                messages, view = parse_messages(case.messages), View(runtime, Typesetter(runtime, {}))
+                messages, view = parse_messages(case.messages), View(client, PromptRenderer(client, {}))
                 self._prompts[number] = view.plan(lambda _: list(enumerate(messages)), len(messages), options).prompt
         return self._prompts[number]
 
-    def write(self, orders: Sequence[Order]) -> list[list[Output]]:
-        runtime, options = self._runtime, self._options
-        replies = [runtime.new_reply(options) for _ in orders]
+    def write(self, orders: Sequence[CaseRequest]) -> list[list[Output]]:
+        client, options = self._client, self._options
+        replies = [client.new_reply(options) for _ in orders]
         jobs = []
         for (number, variants), reply in zip(orders, replies, strict=True):
             chosen = [(sampler or options.sampler, seed) for sampler, seed in variants]
-            jobs.append(runtime.job(self._prompt(number, options), options, reply, chosen))
-        runtime.engine.submit(jobs)
+            jobs.append(client.job(self._prompt(number, options), options, reply, chosen))
+        client.engine.submit(jobs)
         try:
             return [
                 [Output(c.text, fmean(r.logprob for r in c.logprobs) if c.logprobs else None) for c in reply.choices]
@@ -75,7 +75,7 @@ class Local:
                 reply.cancel()
 
 
-class Endpoint:
+class EndpointGenerator:
     """Settings go by llama.cpp's names. A server that does not know one ignores it, and it then shows no effect."""
 
     RETRIES = 4
@@ -102,7 +102,7 @@ class Endpoint:
         self.context = context
         self.default: Sampler | None = None
 
-    def write(self, orders: Sequence[Order]) -> list[list[Output]]:
+    def write(self, orders: Sequence[CaseRequest]) -> list[list[Output]]:
         pool = ThreadPoolExecutor(self._AT_ONCE)
         try:
             futures = [

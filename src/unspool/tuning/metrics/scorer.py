@@ -33,7 +33,7 @@ _SYNONYMS = {
 
 
 @dataclass(frozen=True)
-class Scoring:
+class ScoringConfig:
     """How outputs are scored. Checked before any model loads."""
 
     metrics: tuple[Metric, ...]
@@ -48,11 +48,13 @@ class Scoring:
         return [metric if isinstance(metric, str) else name_of(metric) for metric in self.metrics]
 
     @property
-    def needs_odds(self) -> bool:
+    def needs_logprobs(self) -> bool:
         return bool({"default", "fluency"} & set(self.names))
 
 
-def checked_scoring(metrics: Sequence[Metric], cases: Sequence[Case], language: str | None, **more: Any) -> Scoring:
+def checked_scoring(
+    metrics: Sequence[Metric], cases: Sequence[Case], language: str | None, **more: Any
+) -> ScoringConfig:
     from wordfreq import available_languages
 
     named = tuple(_SYNONYMS.get(key := m.lower().replace("_", "-"), key) if isinstance(m, str) else m for m in metrics)
@@ -78,7 +80,7 @@ def checked_scoring(metrics: Sequence[Metric], cases: Sequence[Case], language: 
                 )
         if metric == "real-words" and language in (None, *measures.UNSPACED):
             raise OptionError("real-words needs a language that has a lexicon and spaces. Name it with --language.")
-    scoring = Scoring(named, language, **more)
+    scoring = ScoringConfig(named, language, **more)
     if len(set(scoring.names)) < len(named):
         raise OptionError("Two metrics have the same name. Give each once.")
     if scoring.scorer:
@@ -93,7 +95,7 @@ class MetricFailed(Exception):
 
 
 class Scorer:
-    def __init__(self, scoring: Scoring, cases: Sequence[Case], judge: Callable[[], Model]) -> None:
+    def __init__(self, scoring: ScoringConfig, cases: Sequence[Case], judge: Callable[[], Model]) -> None:
         self._scoring, self._cases, self._judge = scoring, cases, judge
         self._scores: dict[tuple[int, str], dict[str, float]] = {}
         self._chance: dict[int, float] = {}
@@ -149,9 +151,9 @@ class Scorer:
         from wordfreq import top_n_list
 
         if number not in self._chance:
-            common, chance = top_n_list(self._scoring.language or "en", 5000), random.Random(0)
+            common, rng = top_n_list(self._scoring.language or "en", 5000), random.Random(0)
             references = self._cases[number].references
-            jumbles = [" ".join(chance.choices(common, k=len(references[0].split()) + 1)) for _ in range(3)]
+            jumbles = [" ".join(rng.choices(common, k=len(references[0].split()) + 1)) for _ in range(3)]
             self._chance[number] = min(0.99, fmean(self._encoder(jumble, references).f1 for jumble in jumbles))
         return max(0.0, (f1 - self._chance[number]) / (1 - self._chance[number]))
 

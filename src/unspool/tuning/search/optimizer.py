@@ -14,9 +14,9 @@ from tqdm import tqdm
 
 from unspool.errors import InputError
 from unspool.sampling import Sampler
-from unspool.sampling.draw import mix
-from unspool.tuning.evaluation.evaluator import Outcome, Unit
-from unspool.tuning.evaluation.executors import Here
+from unspool.sampling.draw import hash64
+from unspool.tuning.evaluation.evaluator import Evaluation, Unit
+from unspool.tuning.evaluation.executors import LocalExecutor
 from unspool.tuning.search.space import Range
 from unspool.tuning.search.study import Trial, trials_of
 
@@ -64,9 +64,9 @@ def _method(name: str, seed: int, batch: int) -> optuna.samplers.BaseSampler:
 
 
 @dataclass
-class Search:
+class Optimizer:
     study: optuna.Study
-    workers: Here
+    executor: LocalExecutor
     space: Mapping[str, Range]
     goal: Goal
     units: Sequence[Unit]
@@ -77,23 +77,25 @@ class Search:
         done = trials_of(self.study)
         if not self.goal.ranked(done):  # failures from before a fix do not use up the budget
             done = []
-        self.study.sampler = _method(method, mix(seed, len(self.study.trials)) >> 32, batch)
+        self.study.sampler = _method(method, hash64(seed, len(self.study.trials)) >> 32, batch)
         deadline, asked = time.monotonic() + (seconds or math.inf), len(done)
         running: list[tuple[list[optuna.Trial], Any]] = []
         with tqdm(total=trials, initial=min(asked, trials), unit="trial", disable=None if progress else True) as bar:
             while True:
                 while (
-                    len(running) < self.workers.capacity
+                    len(running) < self.executor.capacity
                     and asked < trials
                     and (not asked or time.monotonic() < deadline)
                 ):
                     group = [self.study.ask(self._distributions()) for _ in range(min(batch, trials - asked))]
                     samplers = [self.sampler_for(trial.params) for trial in group]
-                    running.append((group, self.workers.start("evaluate", samplers, self.units, self._hopeless())))
+                    running.append(
+                        (group, self.executor.start("evaluate", samplers, self.units, self._pruning_threshold()))
+                    )
                     asked += len(group)
                 if not running:
                     break
-                place, outcomes = self.workers.finish([handle for _, handle in running])
+                place, outcomes = self.executor.finish([handle for _, handle in running])
                 done += [self._tell(*pair) for pair in zip(running.pop(place)[0], outcomes, strict=True)]
                 bar.update(len(outcomes))
                 if ranked := self.goal.ranked(done):
@@ -112,7 +114,7 @@ class Search:
             for name, r in self.space.items()
         }
 
-    def _hopeless(self) -> float | None:
+    def _pruning_threshold(self) -> float | None:
         """Only trials that are worse than most after the first units are stopped, and only with one objective."""
         if len(self.goal.names) > 1:
             return None
@@ -121,7 +123,7 @@ class Search:
         ]
         return float(np.percentile(early, _PRUNED_SHARE)) if len(early) >= _BEFORE_PRUNING else -math.inf
 
-    def _tell(self, trial: optuna.Trial, outcome: Outcome) -> Trial:
+    def _tell(self, trial: optuna.Trial, outcome: Evaluation) -> Trial:
         state = "failed" if outcome.error else "pruned" if outcome.pruned else "complete"
         scores = {} if outcome.error else outcome.means()
         result = {

@@ -10,8 +10,8 @@ import optuna
 
 from unspool.errors import InputError
 from unspool.sampling import Sampler, Temperature
-from unspool.tuning.evaluation.evaluator import Outcome, Unit
-from unspool.tuning.search.optimizer import Search
+from unspool.tuning.evaluation.evaluator import Evaluation, Unit
+from unspool.tuning.search.optimizer import Optimizer
 from unspool.tuning.search.study import Trial
 
 _FINALISTS = 3
@@ -33,7 +33,7 @@ class Contender:
     params: Mapping[str, Any]
     in_search: float | None
     """Its score during the search."""
-    outcome: Outcome
+    outcome: Evaluation
     score: Interval
     gain: Interval
     """Over the defaults, unit by unit."""
@@ -62,21 +62,21 @@ def bootstrap(values: Mapping[Unit, float], risk: float = _RISK) -> Interval:
     """Resample the cases, and the seeds within each."""
     numbers = sorted({number for number, _ in values})
     table = np.array([[value for (case, _), value in values.items() if case == number] for number in numbers])
-    chance = np.random.default_rng(0)
-    cases = chance.integers(len(table), size=(_RESAMPLES, len(table), 1))
-    seeds = chance.integers(table.shape[1], size=(_RESAMPLES, *table.shape))
+    rng = np.random.default_rng(0)
+    cases = rng.integers(len(table), size=(_RESAMPLES, len(table), 1))
+    seeds = rng.integers(table.shape[1], size=(_RESAMPLES, *table.shape))
     low, high = np.quantile(table[cases, seeds].mean((1, 2)), [risk / 2, 1 - risk / 2])
     return Interval(float(table.mean()), float(low), float(high))
 
 
-def decide(search: Search, trials: Sequence[Trial], fresh: Sequence[Unit], default: Sampler | None) -> Verdict:
+def decide(search: Optimizer, trials: Sequence[Trial], fresh: Sequence[Unit], default: Sampler | None) -> Verdict:
     goal, metric = search.goal, search.goal.names[0]
     finalists = (goal.front(trials) if len(goal.names) > 1 else goal.ranked(trials))[:_FINALISTS]
     entries: list[tuple[str, Sampler | None, Trial | None]] = [
         (f"trial {t.number}", search.sampler_for(t.params), t) for t in finalists
     ]
     entries += [("defaults", default, None), ("greedy", Sampler(Temperature(0)), None)]
-    outcomes: list[Outcome] = search.workers.call("evaluate", [sampler for _, sampler, _ in entries], fresh)
+    outcomes: list[Evaluation] = search.executor.call("evaluate", [sampler for _, sampler, _ in entries], fresh)
     for outcome in outcomes:  # an output that cannot be scored counts as the worst that was seen
         worst = min((value for other in outcomes for value in other.values(metric).values()), default=None)
         if worst is None:
@@ -97,16 +97,16 @@ def decide(search: Search, trials: Sequence[Trial], fresh: Sequence[Unit], defau
     return Verdict([*best, *contenders[-2:]], _irrelevant(search, best[0].params), _importances(search))
 
 
-def _irrelevant(search: Search, params: Mapping[str, Any]) -> list[str]:
+def _irrelevant(search: Optimizer, params: Mapping[str, Any]) -> list[str]:
     changes = [{}, *({name: end} for name, span in search.space.items() for end in span[:2])]
     samplers = [search.sampler_for({**params, **change}) for change in changes]
     same, *changed = (
-        o.texts for o in search.workers.call("evaluate", samplers, search.units[:_PROBED_UNITS], None, False)
+        o.texts for o in search.executor.call("evaluate", samplers, search.units[:_PROBED_UNITS], None, False)
     )
     return [name for at, name in enumerate(search.space) if changed[2 * at] == same == changed[2 * at + 1]]
 
 
-def _importances(search: Search) -> dict[str, float]:
+def _importances(search: Optimizer) -> dict[str, float]:
     """PED-ANOVA: how differently a setting is spread among the best trials than among all."""
     with warnings.catch_warnings(action="ignore"):
         try:

@@ -10,7 +10,7 @@ from typing import Any
 from unspool.engine.jobs.branch import Choice
 from unspool.frontend.output import Delta
 from unspool.frontend.reply import Reply
-from unspool.sampling.logprobs import Odds, TokenReport
+from unspool.sampling.logprobs import TokenLogprob, TokenReport
 from unspool.server.service import Events, Service
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
@@ -134,9 +134,9 @@ class ChatShape(Shape):
         return {"delta": {key: value for key, value in parts.items() if value}, "logprobs": logprobs}
 
     def _logprobs(self, reports: list[TokenReport]) -> dict[str, Any]:
-        piece = self._service.model.runtime.tokenizer.piece
+        piece = self._service.model.client.tokenizer.piece
 
-        def entry(odds: Odds) -> dict[str, Any]:
+        def entry(odds: TokenLogprob) -> dict[str, Any]:
             return {"token": odds.text, "logprob": max(odds.logprob, _IMPOSSIBLE), "bytes": list(piece(odds.token))}
 
         return {

@@ -11,12 +11,12 @@ from starlette.concurrency import run_in_threadpool
 from unspool.chat.message import parse_messages
 from unspool.errors import InputError
 from unspool.frontend.reply import Reply
-from unspool.sampling.draw import mix
+from unspool.sampling.draw import hash64
 from unspool.server import fields, limits
 from unspool.server.fields import ChatCompletion, Completion, Detokenize, Generating, Tokenize
-from unspool.server.limits import Json, Refusal
+from unspool.server.limits import APIError, Json
 from unspool.server.protocols.openai.encoders import ChatShape, Shape, TextShape
-from unspool.server.service import Events, Exchange, Service, refusal_for
+from unspool.server.service import Events, Exchange, Service, api_error
 
 
 def _takes(kind: type[fields.Body]) -> dict[str, Any]:
@@ -28,12 +28,12 @@ def _per_choice(options: dict[str, Any], stream: bool | None) -> Iterator[dict[s
     count = options.get("n", 1)
     if options.get("beams", 1) > 1:
         if stream and count > 1:
-            raise Refusal("Only the best beam can be streamed. Leave out stream or n.", "n")
+            raise APIError("Only the best beam can be streamed. Leave out stream or n.", "n")
         yield options
         return
     for index in range(count):
         seeded = index and options.get("seed", -1) >= 0
-        yield {**options, "n": 1, **({"seed": mix(options["seed"], index)} if seeded else {})}
+        yield {**options, "n": 1, **({"seed": hash64(options["seed"], index)} if seeded else {})}
 
 
 def _answer(body: Generating, shape: Shape) -> Events | Awaitable[dict[str, Any]]:
@@ -55,7 +55,7 @@ def _tools(body: ChatCompletion) -> list[dict[str, Any]] | None:
     names = list(map(_name_of, allowed["tools"])) if isinstance(allowed.get("tools"), list) else []
     tools = [tool for tool in body.tools or () if _name_of(tool) in names]
     if not tools:
-        raise Refusal("tool_choice allows none of the tools. List some in allowed_tools.tools.", "tool_choice")
+        raise APIError("tool_choice allows none of the tools. List some in allowed_tools.tools.", "tool_choice")
     return tools
 
 
@@ -73,14 +73,14 @@ def _chat_options(body: ChatCompletion) -> dict[str, Any]:
     if form and form.type != "text":
         schema = (form.json_schema or {}).get("schema") or (form.model_extra or {}).get("schema")
         if form.type == "json_schema" and form.json_schema is None:
-            raise Refusal("response_format of type json_schema needs json_schema.schema.", "response_format")
+            raise APIError("response_format of type json_schema needs json_schema.schema.", "response_format")
         given["json_schema"] = schema or {"type": "object"}
     if isinstance(choice, dict) and isinstance(allowed := choice.get("allowed_tools"), dict):
         choice = allowed.get("mode", "auto")
     elif isinstance(choice, dict):
         choice = _name_of(choice)
         if not choice:
-            raise Refusal('tool_choice must be auto, none, required, or {"function": {"name": ...}}.', "tool_choice")
+            raise APIError('tool_choice must be auto, none, required, or {"function": {"name": ...}}.', "tool_choice")
     limits.at_most(len(json.dumps(body.tools)), limits.SCHEMA_CHARACTERS, "tools", "characters")
     return given | {"tool_choice": choice}
 
@@ -123,8 +123,8 @@ def router(service: Service) -> APIRouter:
                 template_options=_template_options(body),
                 reproducible=options.get("reproducible"),
             )
-            for twin, chosen in zip([chat, *(chat.fork() for _ in choices[1:])], choices, strict=True):
-                replies.append(twin.respond(**chosen))
+            for clone, chosen in zip([chat, *(chat.fork() for _ in choices[1:])], choices, strict=True):
+                replies.append(clone.respond(**chosen))
 
         async def begin(replies: list[Reply]) -> Events | Awaitable[dict[str, Any]]:
             await run_in_threadpool(start, replies)
@@ -138,16 +138,16 @@ def router(service: Service) -> APIRouter:
         body = fields.validated(Completion, await service.read(request))
         options, ignored = fields.options_of(body.model_extra or {}, service.presets, body.preset)
         if body.prompt is None:
-            raise Refusal("prompt is missing. Give text, token ids, or a list of either.", "prompt")
+            raise APIError("prompt is missing. Give text, token ids, or a list of either.", "prompt")
         several = isinstance(body.prompt, list) and any(not isinstance(prompt, int) for prompt in body.prompt[:1])
         prompts: list[Any] = list(body.prompt) if several else [body.prompt]
         limits.at_most(len(prompts) * options.get("n", 1), limits.CHOICES, "prompt", "choices in all")
         limits.at_most(sum(map(len, prompts)), limits.TEXT_CHARACTERS, "prompt", "characters or tokens")
         limits.at_most(body.logprobs or 0, limits.ALTERNATIVES, "logprobs", "alternatives")
         if body.echo and body.logprobs not in (None, False):
-            raise Refusal("The prompt's own logprobs are not supported. Leave out echo or logprobs.", "echo")
+            raise APIError("The prompt's own logprobs are not supported. Leave out echo or logprobs.", "echo")
         # OpenAI's default for this route.
-        usual = {} if "max_tokens" in model.runtime.defaults else {"max_tokens": 16}
+        usual = {} if "max_tokens" in model.client.defaults else {"max_tokens": 16}
         choices = list(_per_choice({**usual, **options, "logprobs": body.logprobs}, body.stream))
 
         def start(replies: list[Reply]) -> list[str]:
@@ -181,7 +181,7 @@ def router(service: Service) -> APIRouter:
         body = fields.validated(Tokenize, await service.read(request))
         text = next((given for given in (body.content, body.prompt, body.text) if given is not None), None)
         if text is None:
-            raise Refusal("content is missing. Give the text to tokenize.", "content")
+            raise APIError("content is missing. Give the text to tokenize.", "content")
         limits.at_most(len(text), limits.TEXT_CHARACTERS, "content", "characters")
         tokens = await run_in_threadpool(model.tokenize, text, add_start=body.add_special, special=body.parse_special)
         return Json({"tokens": tokens, "count": len(tokens)})
@@ -193,12 +193,12 @@ def router(service: Service) -> APIRouter:
         try:
             text = await run_in_threadpool(model.detokenize, body.tokens)
         except InputError as error:
-            raise refusal_for(error, "tokens") from None
+            raise api_error(error, "tokens") from None
         return Json({"content": text, "text": text})
 
     @routes.get("/health")
     async def health() -> Response:
-        model.runtime.engine.check_open()
+        model.client.engine.check_open()
         return Json({"status": "ok"})
 
     @routes.get("/metrics")
