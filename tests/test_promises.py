@@ -12,6 +12,8 @@ import pytest
 
 import unspool
 from tests import reference
+from tests.reference.files import DERIVED
+from tests.reference.public import public_names
 from tests.support.fake import fake_model
 from unspool import sampling
 from unspool.tuning import tune
@@ -26,11 +28,12 @@ STUDY = {"cases": [{"prompt": "a"}], "metric": "non-repetition", "only": ["top_k
 
 
 def test_every_public_name_is_still_there():
-    assert set(reference.PUBLIC.read_text().splitlines()) - reference.public_names() == set()
+    assert set(reference.PUBLIC.read_text().splitlines()) - public_names() == set()
 
 
-def test_the_option_reference_is_current():
-    assert reference.OPTIONS.read_text() == reference.options_page(), "run: python -m tests.reference"
+@pytest.mark.parametrize("name", DERIVED)
+def test_what_is_derived_from_the_code_is_current(name):
+    assert (reference.ROOT / name).read_text() == DERIVED[name](), "run: python -m tests.reference"
 
 
 def test_version_1_of_a_saved_chat_and_a_preset_opens():

@@ -18,7 +18,7 @@ from unspool.errors import (
 )
 
 if TYPE_CHECKING:
-    from unspool import sampling
+    from unspool import events, sampling
     from unspool.api.loading import load
     from unspool.api.model import Model
     from unspool.chat.chat import Chat
@@ -26,7 +26,9 @@ if TYPE_CHECKING:
     from unspool.chat.room.room import Room
     from unspool.chat.storage.store import Store
     from unspool.engine.jobs.branch import Choice
-    from unspool.frontend.reply import Reply, Usage
+    from unspool.frontend.events import Usage
+    from unspool.frontend.keywords import GenerateOptions, LoadOptions
+    from unspool.frontend.reply import Reply
     from unspool.sampling import Sampler
 
 __version__ = "0.1.0"
@@ -38,10 +40,12 @@ _LAZY = {
     "Store": "chat.storage.store",
     "Chat": "chat.chat",
     "Choice": "engine.jobs.branch",
+    "GenerateOptions": "frontend.keywords",
+    "LoadOptions": "frontend.keywords",
     "Model": "api.model",
     "Reply": "frontend.reply",
     "Sampler": "sampling",
-    "Usage": "frontend.reply",
+    "Usage": "frontend.events",
     "load": "api.loading",
 }
 
@@ -51,7 +55,9 @@ __all__ = [
     "Chat",
     "Choice",
     "ContextOverflow",
+    "GenerateOptions",
     "InputError",
+    "LoadOptions",
     "Model",
     "ModelClosed",
     "ModelError",
@@ -66,14 +72,19 @@ __all__ = [
     "UnspoolError",
     "UnspoolWarning",
     "Usage",
+    "events",
     "load",
     "sampling",
-]  # fmt: skip
+]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in _LAZY:
         return getattr(import_module(f"unspool.{_LAZY[name]}"), name)
-    if name in ("sampling", "tuning"):
+    if name in ("events", "sampling", "tuning"):
         return import_module(f"unspool.{name}")
     raise AttributeError(f"module 'unspool' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _load

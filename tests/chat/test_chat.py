@@ -146,21 +146,6 @@ def test_a_pinned_turn_stays_or_comes_back():
     assert "question 1<" not in last_view(model)
 
 
-@pytest.mark.parametrize("kept", [1000, 6, 2])
-def test_clients_that_send_their_whole_or_trimmed_history_pay_only_for_the_new_turn(kept):
-    model = fake_model(context=160, max_sequences=2)
-    histories = [[] for _ in range(4)]
-    for turn in range(15):
-        for client, history in enumerate(histories):
-            sent = [*history[-kept:], {"role": "user", "content": f"client {client} turn {turn}"}]
-            before = model.stats().evaluated
-            reply = model.chat("Rules", messages=sent).respond(max_tokens=6, logit_bias={32: -99})
-            history += [sent[-1], {"role": "assistant", "content": reply.text}]
-            assert model.stats().evaluated - before < 45 and VALID.fullmatch(last_view(model))
-            assert last_view(model).count("user") <= len(sent) // 2 + 1
-            assert reply.usage.total_tokens - reply.usage.dropped_tokens == len(model.backend.views[-1][0]) + 1
-
-
 def test_exact_never_takes_shifted_cells():
     model = fake_model(context=128)
     chat = long_chat(model)

@@ -10,8 +10,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.support.fake import FakeBackend, checksum
 from unspool._utils.tokens import common_prefix
 from unspool.engine.core import EngineCore
-from unspool.engine.kv_cache.manager import CacheScope
-from unspool.engine.sequence import Job, Sequence
+from unspool.engine.kv_cache.slot import CacheScope
+from unspool.engine.sequence import Job, Policy, Sequence
 from unspool.engine.window import Segment, Window
 
 CONTEXT = 48
@@ -24,11 +24,10 @@ def fingerprint(tokens, size):
 class Probe(Job):
     """Appends, forks and goes back as its script says, and checks each row of logits against its own tokens."""
 
-    def __init__(self, tokens, window, owner, script, backend):
-        self.first = Sequence(tokens.copy(), window, owner)
-        self.first.job = self
-        self.sequences, self.script, self.backend = [self.first], list(script), backend
-        self.head, self.full = tokens[: window.parts[0].length], {self.first: tokens.copy()}
+    def __init__(self, tokens, window, scope, policy, script, backend):
+        super().__init__(Sequence(tokens.copy(), window, scope), policy)
+        self.script, self.backend = list(script), backend
+        self.head, self.full = tokens[: window.segments[0].length], {self.first: tokens.copy()}
         self.ended, self.error, self.fresh = 0, None, True
 
     def advance(self, sequence, logits):
@@ -38,7 +37,7 @@ class Probe(Job):
         assert len(tokens) + sequence.window.dropped == len(self.full[sequence])
         flowing = tokens[sequence.window.tail_start :]
         assert flowing == self.full[sequence][len(self.full[sequence]) - len(flowing) :]
-        if self.exact or (self.fresh and not sequence.window.dropped):
+        if self.policy.exact or (self.fresh and not sequence.window.dropped):
             assert all(cell.exact for cell in self.backend.sequences[sequence.slot.id])
         action = self.script.pop() if self.script else "end"
         if action == "end":
@@ -69,19 +68,18 @@ class Engine(RuleBasedStateMachine):
         ids=st.sampled_from([1, 2, 6]),
         batch=st.sampled_from([1, 7, 64]),
         kind=st.sampled_from(["shift", "shift", "recompute", "recurrent"]),
-        parking=st.sampled_from([0, 2000, 10**9]),
+        swap_bytes=st.sampled_from([0, 2000, 10**9]),
     )
-    def start(self, cells, ids, batch, kind, parking):
+    def start(self, cells, ids, batch, kind, swap_bytes):
         self.backend = FakeBackend(
             fingerprint, context=CONTEXT, cache_tokens=cells, max_sequences=ids, batch_size=batch,
             can_shift=kind == "shift", recurrent=kind == "recurrent",
         )  # fmt: skip
-        self.core, self.jobs = EngineCore(self.backend, parking), []
+        self.core, self.jobs = EngineCore(self.backend, swap_bytes), []
 
     def add(self, job):
-        job.retain = len(self.jobs) % 2 == 0
         self.jobs.append(job)
-        self.core.scheduler.jobs.append(job)
+        self.core.add(job)
 
     @rule(
         shared=st.integers(4, 60),
@@ -93,24 +91,31 @@ class Engine(RuleBasedStateMachine):
     def submit(self, shared, tail, turns, script, mode):
         tokens = [token % 7 for token in range(shared)] + tail
         middle = [Segment(5, index == 1) for index in range((len(tokens) - 4) // 5)] if turns else []
-        job = Probe(tokens, Window((Segment(4, True), *middle)), CacheScope(), script, self.backend)
-        job.exact, job.alone = mode == "exact", job.first.owner.family if mode == "alone" else None
+        policy = Policy(exact=mode == "exact", isolated=mode == "alone", retain=len(self.jobs) % 2 == 0)
+        job = Probe(tokens, Window((Segment(4, True), *middle)), CacheScope(), policy, script, self.backend)
         self.add(job)
 
     @precondition(lambda self: self.jobs)
     @rule(which=st.integers(0, 99), fork=st.booleans(), script=scripts)
     def go_on(self, which, fork, script):
         old = self.jobs[which % len(self.jobs)]
-        if not old.alone:
-            owner = old.first.owner.fork() if fork else old.first.owner
-            job = Probe([*old.first.tokens, 5, 6], Window(old.first.window.parts), owner, script, self.backend)
+        if not old.policy.isolated:
+            scope = old.first.scope.fork() if fork else old.first.scope
+            job = Probe(
+                [*old.first.tokens, 5, 6],
+                Window(old.first.window.segments),
+                scope,
+                Policy(retain=len(self.jobs) % 2 == 0),
+                script,
+                self.backend,
+            )
             job.fresh = False
             self.add(job)
 
     @precondition(lambda self: self.jobs)
     @rule(which=st.integers(0, 99))
     def cancel(self, which):
-        self.jobs[which % len(self.jobs)].cancelled = True
+        self.core.cancel(self.jobs[which % len(self.jobs)])
 
     @rule(count=st.integers(1, 40))
     def run(self, count):
@@ -120,9 +125,9 @@ class Engine(RuleBasedStateMachine):
     @invariant()
     def the_count_matches_the_pool(self):
         cache = self.core.cache
-        assert cache.cells.size - cache.cells.free == self.backend.used
+        assert cache.pool.size - cache.pool.num_free == self.backend.used
         held = Counter(cell for slot in cache.slots for cell in slot.cells.tolist())
-        assert held == {cell: count for cell, count in enumerate(cache.cells.holders.tolist()) if count}
+        assert held == {cell: count for cell, count in enumerate(cache.pool.ref_counts.tolist()) if count}
         in_backend = {id: [cell.token for cell in cells] for id, cells in self.backend.sequences.items() if cells}
         assert in_backend == {slot.id: slot.tokens for slot in cache.slots if slot.id is not None and slot.tokens}
         for job in self.jobs:
@@ -138,7 +143,7 @@ class Engine(RuleBasedStateMachine):
             self.core.step()
         self.the_count_matches_the_pool()
         assert [job.ended for job in self.jobs] == [1] * len(self.jobs)
-        assert self.core.cache.make_room(self.core.cache.cells.size) and self.backend.used == 0
+        assert self.core.cache.make_room(self.core.cache.pool.size) and self.backend.used == 0
 
 
 TestEngine = Engine.TestCase

@@ -15,7 +15,7 @@ from unspool.engine.window import Segment, Window, slide
 )
 def test_sliding_keeps_what_is_pinned_and_drops_the_oldest_whole(parts, flow, room, shift):
     window = Window(tuple(Segment(*part) for part in parts))
-    labels = [index for index, part in enumerate(window.parts) for _ in range(part.length)] + list(
+    labels = [index for index, part in enumerate(window.segments) for _ in range(part.length)] + list(
         range(100, 100 + flow)
     )
     context, left = window.pinned + room, labels.copy()
@@ -24,7 +24,7 @@ def test_sliding_keeps_what_is_pinned_and_drops_the_oldest_whole(parts, flow, ro
         del left[cut.start : cut.end]
     assert len(left) < context and after.dropped == len(labels) - len(left)
     assert bool(cuts) == (len(labels) >= context)
-    turns = [index for index, part in enumerate(window.parts) if not part.pinned]
+    turns = [index for index, part in enumerate(window.segments) if not part.pinned]
     gone = turns[: after.dropped_turns]
     flowing = [label for label in left if label >= 100]
     assert left == [label for label in labels if label < 100 and label not in gone] + flowing

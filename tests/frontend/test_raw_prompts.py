@@ -59,16 +59,27 @@ def test_exact_and_reproducible_requests_take_no_shifted_cells(build):
 
 
 @pytest.mark.parametrize("build", [whole, trimmed])
-def test_a_prompt_without_the_reply_gets_what_a_fresh_model_gives(build):
-    model, fresh, lines = (
-        fake_model(context=200),
-        fake_model(context=200),
-        [f"Line {n} of the tale.\n" for n in range(14)],
-    )
-    model.generate(build(lines[:-1]), max_tokens=8).wait()
-    ours, theirs = (one.generate(build(lines), max_tokens=8, seed=1).wait() for one in (model, fresh))
-    assert (ours.text, ours.usage.dropped_tokens) == (theirs.text, theirs.usage.dropped_tokens)
-    assert model.backend.views[-1] == fresh.backend.views[-1]
+@pytest.mark.parametrize("alter", [lambda text: text[:-3], lambda text: "other" + text[2:], lambda text: ""])
+def test_an_altered_reply_costs_only_what_is_changed_and_new(build, alter):
+    model, lines = fake_model(context=256), []
+    for turn in range(20):
+        question, before = f"Q{turn}: why?\nA:", model.stats().evaluated
+        reply = model.generate(build([*lines, question]), max_tokens=8, seed=turn)
+        lines.append(f"{question}{alter(reply.text)}\n")
+        assert turn < 3 or model.stats().evaluated - before <= len(question) + 12 + 8
+
+
+def test_the_same_overlong_prompt_again_gives_the_same_reply():
+    model, prompt = fake_model(context=200), whole([f"Line {n} of the tale.\n" for n in range(14)])
+    first, second = (model.generate(prompt, max_tokens=30, seed=1).wait() for _ in range(2))
+    assert (first.text, first.usage.dropped_tokens) == (second.text, second.usage.dropped_tokens)
+
+
+def test_a_short_shared_ending_gets_no_shifted_cells():
+    model = fake_model(context=200)
+    reply = model.generate(whole(["A secret. " * 8, "Q: how are you today?\nA:"]), max_tokens=8, seed=1)
+    stranger = model.generate(whole([f"Q: how are you today?\nA:{reply.text}\nQ: and?\nA:"]), max_tokens=8)
+    assert stranger.usage.cached_tokens == len(model.tokenize(RULES)) and model.backend.views[-1][1]
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -158,7 +158,7 @@ def test_a_full_queue_gives_429_and_leaving_frees_it():
 
 
 def test_a_client_that_stops_reading_is_dropped(monkeypatch):
-    monkeypatch.setattr("unspool.server.service.STALLED_SECONDS", 0.3)
+    monkeypatch.setattr("unspool.server.limits.STALLED_SECONDS", 0.3)
     with fake_model() as model, hosted(model) as url, connect(url, ENDLESS | {"stream": True, "logprobs": 20}):
         until(lambda: model.stats().running == 1)
         until(lambda: model.stats().running == 0)

@@ -1,4 +1,4 @@
-"""Comparing and searching runs of tokens."""
+"""Comparing and searching lists of token ids."""
 
 from collections.abc import Iterable, Sequence
 
@@ -9,7 +9,7 @@ def as_string(tokens: Iterable[int]) -> str:
 
 
 def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
-    """In doubling strides, since most pairs differ at once and lists compare quickly."""
+    """The length of the common prefix. Strides double, since most pairs differ at once and slices compare quickly."""
     length, stride, end = 0, 8, min(len(first), len(second))
     while stride and length < end:
         stop = min(length + stride, end)

@@ -3,7 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
 from unspool._utils import extras, files
 from unspool.api.model import Model
@@ -12,11 +12,12 @@ from unspool.config.params import params_of
 from unspool.config.settings import Settings
 from unspool.errors import OptionError, UnspoolWarning
 from unspool.frontend import options as request_options
+from unspool.frontend.keywords import LoadOptions
 from unspool.hub import kinds, names, resolve
 from unspool.text import jinja
 
 
-def load(source: Any = None, *, tokenizer: Any = None, **options: Any) -> Model:
+def load(source: Any = None, *, tokenizer: Any = None, **options: Unpack[LoadOptions]) -> Model:
     """Load a GGUF file, a Hugging Face folder, or a hub name such as "owner/name" or "owner/name:Q4_K_M".
 
     Without a `source`, load `UNSPOOL_MODEL` or the default model. A transformers model that is already loaded
@@ -54,7 +55,7 @@ def _draft_model(settings: Settings, target: Backend) -> Backend | None:
     name = names.parse(settings.draft_model)
     sizes = {"context": target.info.context, "cache_tokens": target.info.context, "max_sequences": 1}
     own: dict[str, Any] = {**sizes, "lora": None, "mmproj": False if settings.backend == "llama.cpp" else None}
-    with warnings.catch_warnings(action="ignore", category=UnspoolWarning):  # its guesses are checked anyway
+    with warnings.catch_warnings(action="ignore", category=UnspoolWarning):  # its drafts are verified anyway
         small = _open(name, replace(settings, **own))
     ours, theirs = target.tokenizer, small.tokenizer
     # Models of one family often differ in how far their vocabulary is padded.

@@ -1,32 +1,57 @@
-"""A loaded model: what users hold."""
+"""`Model`: a loaded model, with its engine."""
 
 from collections.abc import Iterable, Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
 from unspool._utils.files import StrPath
 from unspool.backends.base import Backend, Info
-from unspool.chat.bookmarks import Bookmarks
 from unspool.chat.chat import Chat
 from unspool.chat.message import Message, checked_text, parse_messages
 from unspool.chat.room.cast import fill, parse_cast, read_cast
-from unspool.chat.room.room import Room, saved_arguments
-from unspool.chat.sequels import Sequels
+from unspool.chat.room.room import Order, Room, saved_arguments
 from unspool.chat.storage import saved
 from unspool.chat.storage.journal import Journal
 from unspool.chat.storage.store import Store
-from unspool.engine.thread import Stats
+from unspool.engine.core import EngineCore, Stats
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
 from unspool.frontend.client import EngineClient
+from unspool.frontend.inputs import token_ids, with_bos
+from unspool.frontend.keywords import GenerateOptions
+from unspool.frontend.raw_prompts import RawPrompts
 from unspool.frontend.reply import Reply
 
 Text = str | Iterable[int]
 
 
+class RoomOptions(GenerateOptions, total=False):
+    """The keywords of `Model.room`."""
+
+    order: Order
+    user: str
+    scenario: str
+
+
+class ReopenOptions(RoomOptions, total=False):
+    """The keywords that override what a conversation was saved with."""
+
+    template_options: Mapping[str, Any]
+    recall: bool | int
+
+
+class LoadChatOptions(ReopenOptions, total=False):
+    """The keywords of `Model.load_chat` and `Model.load_room`."""
+
+    store: Store | None
+
+
 class Model:
-    """Made by `unspool.load`. Safe from any thread and from asyncio; requests that overlap are computed together."""
+    """A loaded model. Made by `unspool.load`.
+
+    It is safe from any thread and from asyncio, and requests that overlap are batched together.
+    """
 
     def __init__(
         self,
@@ -39,8 +64,7 @@ class Model:
         self.name = name or str(backend.info.path)
         """What to give `load` to get it again."""
         self.client = EngineClient(backend, defaults or {}, template, draft_model)
-        self._bookmarks = Bookmarks()
-        self._sequels = Sequels(self.client)
+        self._raw_prompts = RawPrompts(self.client)
 
     def __enter__(self) -> Self:
         return self
@@ -53,10 +77,11 @@ class Model:
 
     def close(self) -> None:
         """Cancel the running replies, and free the model's memory."""
-        self.client.engine.close()
+        self.client.close()
 
     @property
     def info(self) -> Info:
+        """Its architecture, sizes and kernels."""
         return self.client.info
 
     @property
@@ -66,50 +91,50 @@ class Model:
 
     @property
     def context(self) -> int:
+        """The tokens that one sequence may hold."""
         return self.info.context
 
     @property
     def vocabulary_size(self) -> int:
+        """How many token ids there are."""
         return self.client.tokenizer.size
 
     def stats(self) -> Stats:
-        return self.client.engine.stats()
+        """The state of the KV cache and the queue, and counts of tokens."""
+        return self.client.engine.call(EngineCore.stats)
 
     def tokenize(self, text: str, *, add_start: bool = True, special: bool = True) -> list[int]:
         """The ids that `generate` would use for `text`. Without `special`, special tokens stay text."""
         self.client.engine.check_open()
         tokenizer = self.client.tokenizer
         tokens = (tokenizer.encode if special else tokenizer.encode_text)(checked_text(text, "What is tokenized"))
-        return self.client.with_bos(tokens) if add_start else tokens
+        return with_bos(tokens, tokenizer) if add_start else tokens
 
     def detokenize(self, tokens: Iterable[int]) -> str:
         """The inverse of `tokenize`: a start token that it added, and the space that came with that, are left out."""
         self.client.engine.check_open()
-        tokenizer, ids = self.client.tokenizer, self.client.token_ids(tokens)
+        tokenizer, ids = self.client.tokenizer, token_ids(tokens, self.client.tokenizer)
         if tokenizer.adds_bos and ids[:1] == [tokenizer.bos_id]:
             return tokenizer.decode(ids[1:]).removeprefix(" " * tokenizer.adds_space)
         return tokenizer.decode(ids)
 
-    def generate(self, prompt: Text, **options: Any) -> Reply:
+    def generate(self, prompt: Text, **options: Unpack[GenerateOptions]) -> Reply:
         """Start continuing text or token ids, and return at once."""
         return self.generate_many([prompt], **options)[0]
 
-    def generate_many(self, prompts: Iterable[Text], **options: Any) -> list[Reply]:
+    def generate_many(self, prompts: Iterable[Text], **options: Unpack[GenerateOptions]) -> list[Reply]:
         """Start one reply for each prompt. If any is refused, none starts."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise InputError("generate_many takes a list of prompts. For one prompt, use generate.")
-        client = self.client
-        chosen = client.options(request_options.checked(options))
-        started = [(client.plain_prompt(prompt, chosen), client.new_reply(chosen)) for prompt in prompts]
-        client.engine.submit([self._sequels.job(prompt, chosen, reply) for prompt, reply in started])
-        return [reply for _, reply in started]
+        chosen = self.client.options(request_options.checked(options))
+        return self._raw_prompts.submit([self.client.raw_prompt(prompt, chosen) for prompt in prompts], chosen)
 
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
         """The log-probability of each token of `text`, of any length, when it follows `after`."""
         client = self.client
-        prompt = client.plain_prompt(after, client.options({"overflow": "slide"}))
+        prompt = client.raw_prompt(after, client.options({"overflow": "slide"}))
         lead = after if isinstance(after, str) else client.tokenizer.decode(prompt.tokens[-8:])
-        tokens = client.tokenizer.encode(text, lead) if isinstance(text, str) else client.token_ids(text)
+        tokens = client.tokenizer.encode(text, lead) if isinstance(text, str) else token_ids(text, client.tokenizer)
         return client.score(prompt, tokens, exact=exact)[0]
 
     def chat(
@@ -121,7 +146,7 @@ class Model:
         tools: Iterable[Mapping[str, Any]] | None = None,
         recall: bool | int = False,
         store: Store | None = None,
-        **options: Any,
+        **options: Unpack[GenerateOptions],
     ) -> Chat:
         """Start a conversation, or go on from `messages`. `options` become its defaults.
 
@@ -135,7 +160,7 @@ class Model:
             rest = history[1:] if history and history[0].role == "system" else history
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
         settings = {"template_options": template_options or {}, "recall": recall, **({"tools": tools} if tools else {})}
-        chat = Chat(self.client, self._bookmarks, history, settings, request_options.checked(options))
+        chat = Chat(self.client, history, settings, request_options.checked(options))
         return chat.attach(self._journal(store), resumed=False)
 
     def room(
@@ -145,7 +170,7 @@ class Model:
         template_options: Mapping[str, Any] | None = None,
         recall: bool | int | None = None,
         store: Store | None = None,
-        **options: Any,
+        **options: Unpack[RoomOptions],
     ) -> Room:
         """Start a group chat. `characters` maps names to descriptions, lists `Character`s or cards, or is a cast file.
 
@@ -153,18 +178,16 @@ class Model:
         The other options are as for `chat`, and beat a cast file's.
         """
         from_file: dict[str, Any] = {}
+        given: dict[str, Any] = dict(options)
         if isinstance(characters, str | PathLike):
             characters, from_file = read_cast(characters)
         cast = parse_cast(characters)
         settings = {"template_options": from_file.pop("template_options", {}), "recall": from_file.pop("recall", False)}
         settings |= request_options.canonical({"template_options": template_options, "recall": recall})
         own = {
-            key: layer.pop(key)
-            for layer in (from_file, options)
-            for key in ("order", "user", "scenario")
-            if key in layer
+            key: layer.pop(key) for layer in (from_file, given) for key in ("order", "user", "scenario") if key in layer
         }
-        defaults = request_options.over(request_options.checked(from_file), request_options.checked(options))
+        defaults = request_options.over(request_options.checked(from_file), request_options.checked(given))
         room = Room(self.client, cast, [], settings, defaults, **own)
         room.attach(self._journal(store), resumed=False)
         for character in cast:
@@ -172,25 +195,27 @@ class Model:
                 room.say(character.name, fill(character.greeting, character.name, room.user))
         return room
 
-    def load_chat(self, path: StrPath, **options: Any) -> Chat:
+    def load_chat(self, path: StrPath, **options: Unpack[LoadChatOptions]) -> Chat:
         """Go on with a chat from `Chat.save`, or from a JSON list of OpenAI messages."""
-        chat = self._reopen(saved.read(path), None, options)
+        chat = self._reopen(saved.read(path), None, dict(options))
         if not isinstance(chat, Chat):
             raise InputError(f"{path} holds a room. Open it with load_room.")
         return chat
 
-    def load_room(self, path: StrPath, **options: Any) -> Room:
+    def load_room(self, path: StrPath, **options: Unpack[LoadChatOptions]) -> Room:
         """Go on with a room from `Room.save`."""
-        room = self._reopen(saved.read(path), None, options)
+        room = self._reopen(saved.read(path), None, dict(options))
         if not isinstance(room, Room):
             raise InputError(f"{path} holds a chat. Open it with load_chat.")
         return room
 
-    def resume(self, store: Store, id: int, *, keep_storing: bool = True, **options: Any) -> Chat | Room:
+    def resume(
+        self, store: Store, id: int, *, keep_storing: bool = True, **options: Unpack[ReopenOptions]
+    ) -> Chat | Room:
         """Go on with a stored chat or room."""
         summary, found = store.read(id)
         journal = Journal(store, self.name, id, summary.revision, len(found.messages))
-        return self._reopen(found, journal if keep_storing else None, options)
+        return self._reopen(found, journal if keep_storing else None, dict(options))
 
     def _journal(self, store: Store | None) -> Journal | None:
         return None if store is None else Journal(store, self.name)
@@ -203,7 +228,7 @@ class Model:
             saved.checked_options(settings.pop("options", {})), request_options.checked(options)
         )
         if "room" not in settings:
-            return Chat(self.client, self._bookmarks, found.messages, settings, defaults).attach(journal, resumed=True)
+            return Chat(self.client, found.messages, settings, defaults).attach(journal, resumed=True)
         cast, arguments = saved_arguments(settings.pop("room"))
         room = Room(self.client, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
         return room.attach(journal, resumed=True)

@@ -1,44 +1,46 @@
-"""How chats and rooms take a turn: from the history to a prompt, and from the reply back into the history."""
+"""What chats and rooms share: taking a turn, from the history to a request and from its reply back."""
 
-import copy
+from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, Self, Unpack
 
 from unspool.chat.history import History
-from unspool.chat.memory.recall import Recalled, recall
 from unspool.chat.message import Message
-from unspool.chat.prompt.planner import Plan, View
-from unspool.chat.queue import Commit, Preparation
+from unspool.chat.planning import Perspective, TurnRequest, plan_turn, skip_reasoning
+from unspool.chat.prompt.planner import PromptPlan
+from unspool.chat.queue import PlannedTurn
 from unspool.chat.storage import resuming, saved
 from unspool.chat.storage.journal import Journal
-from unspool.engine.jobs.branch import Choice
 from unspool.engine.jobs.generation import GenerationResult
-from unspool.engine.window import Segment, require_room
+from unspool.engine.jobs.prefill import PrefillJob
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
-from unspool.frontend.client import EngineClient, Prompt
-from unspool.frontend.options import CONSTRAINTS, Options
+from unspool.frontend.client import EngineClient
+from unspool.frontend.keywords import GenerateOptions
+from unspool.frontend.options import Options
 from unspool.frontend.reply import Reply
-from unspool.text import reasoning
+from unspool.frontend.request import Prompt, Request
 
-_ROOM_AHEAD = 128  # tokens that idle work keeps free for the rest of a message, and for a reply of unknown length
+_ROOM_AHEAD = 128  # tokens that `prepare` keeps free for the rest of a message, and for a reply of unknown length
 
 
 @dataclass(frozen=True)
-class TurnRequest:
-    """A reply to come: it follows the first `kept` messages of the history, then those `added`."""
+class Preparation:
+    """The prefills that `prepare` started."""
 
-    kept: int
-    added: Sequence[Message] = ()
-    speaker: str = ""
-    """Whose view it uses."""
-    continuing: bool = False
+    jobs: tuple[PrefillJob, ...] = ()
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Until they are done or replaced, or for `timeout` seconds for each speaker."""
+        for job in self.jobs:
+            job.done.wait(timeout)
 
 
-class Conversation(History):
+class Conversation(History, ABC):
     """A reply enters the history when it ends, cancelled or not. One that fails leaves the history as it was."""
 
     def __init__(
@@ -55,14 +57,13 @@ class Conversation(History):
 
     def fit(self) -> None:
         """Work out what is in the window, for a history that has been loaded and not yet replied to."""
-        with self._queue.settled():
-            view = self._views[self._speaker]
-            if not view.used and self._history:
+        with self._queue.settled(), suppress(InputError):
+            if not self._windows[self._speaker].used_tokens and self._history:
                 turn = TurnRequest(len(self._history), speaker=self._speaker)
-                with suppress(InputError):
-                    view.settle(self._plan(view, turn, self._client.options({"overflow": "slide"})))
+                plan = self._plan(turn, self._client.options({"overflow": "slide"}), recall=False)
+                self._windows[self._speaker] = plan.fitted_window()
 
-    def continue_reply(self, **options: Any) -> Reply:
+    def continue_reply(self, **options: Unpack[GenerateOptions]) -> Reply:
         """Let the last reply go on. The new text is added to it."""
 
         def turn() -> TurnRequest:
@@ -72,7 +73,7 @@ class Conversation(History):
 
         return self._take_turn(turn, options)
 
-    def set(self, **options: Any) -> None:
+    def set(self, **options: Unpack[GenerateOptions]) -> None:
         """Change the default options. None takes one back."""
         gone = request_options.canonical(dict.fromkeys(options, True))
         defaults = request_options.over(
@@ -85,135 +86,74 @@ class Conversation(History):
         """Used by `Model`, right after making a conversation."""
         self._journal = journal
         if resumed and not self._client.options(self._defaults).reproducible:
-            resuming.restore(self._client, self._history, self._views, self._document())
+            self._history, restored = resuming.restore(self._client, self._history, self._document())
+            self._windows |= restored
         return self
 
-    def _cast(
-        self, speaker: str, messages: list[tuple[int, Message]], *, continuing: bool
-    ) -> list[tuple[int, Message]]:
-        """The messages in view, by index, as `speaker` is to see them."""
-        return messages
+    @abstractmethod
+    def _perspective(self, speaker: str) -> Perspective: ...
 
+    @abstractmethod
+    def _options(self, turn: TurnRequest, given: Mapping[str, Any]) -> Options:
+        """The options for one turn: those `given`, over the defaults."""
+
+    @abstractmethod
     def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
-        return prompt
-
-    def _answer(self, turn: TurnRequest, choice: Choice) -> Message:
-        extra = {"tool_calls": choice.tool_calls} if choice.tool_calls else None
-        return Message(
-            "assistant", choice.text, reasoning=choice.reasoning, extra=extra, tokens=array("i", choice.tokens)
-        )
+        """Add what this kind of conversation knows about the reply, such as its stop strings."""
 
     def _speaker_of(self, message: Message) -> str:
-        return ""
-
-    def _turn_of(self, index: int) -> range:
-        """The messages that are recalled together with this one."""
-        return range(index, index + 1)
-
-    def _options(self, turn: TurnRequest | None, given: Mapping[str, Any]) -> Options:
-        return self._client.options(self._defaults, given)
-
-    def _committed(self) -> None:
-        """Called when a reply has entered the history."""
+        return message.name if message.name in self._windows else ""
 
     def _document(self) -> dict[str, Any]:
         return {**super()._document(), "options": saved.plain_options(self._defaults)}
 
-    def _plan(self, view: View, turn: TurnRequest, options: Options) -> Plan:
-        def cast(indices: Sequence[int]) -> list[tuple[int, Message]]:
-            messages = [(at, self._history[at] if at < turn.kept else turn.added[at - turn.kept]) for at in indices]
-            return self._cast(turn.speaker, messages, continuing=turn.continuing)
-
-        return view.plan(cast, turn.kept + len(turn.added), options, continuing=turn.continuing)
-
-    def _plan_with_recall(self, turn: TurnRequest, options: Options) -> tuple[View, Plan, Recalled]:
-        view = copy.copy(self._views[turn.speaker])  # it takes the original's place only if the reply succeeds
-        view.rewind(turn.kept)
-        plan = self._plan(view, turn, options)
-        newest = turn.kept + len(turn.added) - 1
-        if self._memory is None or newest < view.seen or turn.continuing or options.overflow != "slide":
-            return view, plan, view.recalled.get(newest, Recalled())
-        present = view.staying(plan, self._memory.budget)
-        question = turn.added[-1] if turn.added else self._history[newest]
-        own_words = question.role == "assistant" and self._speaker_of(question) == turn.speaker
-        if len(present) > newest or own_words:
-            return view, plan, Recalled()
-        self._memory.catch_up(self._history, min(turn.kept, newest))
-        present |= {at for carrier in present & view.recalled.keys() for at in view.recalled[carrier].indices}
-        spare = self._client.info.context * 3 // 4 - plan.prompt.window.pinned  # recall must not cut the question
-        found = recall(
-            self._memory.index,
-            self._history,
-            question.content,
-            present=present,
-            turn_of=self._turn_of,
-            budget=min(self._memory.budget, spare),
-            tokenizer=self._client.tokenizer,
-        )
-        if found.indices:
-            view.recalled = {**view.recalled, newest: found}
-            plan = self._plan(view, turn, options)
-        return view, plan, found
+    def _plan(self, turn: TurnRequest, options: Options, *, recall: bool) -> PromptPlan:
+        window, perspective = self._windows[turn.speaker], self._perspective(turn.speaker)
+        return plan_turn(self._history, window, turn, options, perspective, self._memory if recall else None)
 
     def _prepare(self, turns: Callable[[], list[TurnRequest]]) -> Preparation:
-        """Evaluate the prompts of turns that may come, in idle time, in place of those prepared before."""
+        """Prefill the prompts of turns that may come, in idle time, in place of those prepared before."""
         with self._queue.if_settled() as settled:
-            self._queue.stop_preparing()
+            self._cancel_prefills()
             for turn in turns() if settled and self._client.info.can_rewind else ():
-                options, view = self._options(turn, {}), self._views[turn.speaker]
+                options = self._options(turn, {})
                 if options.reproducible or options.overflow != "slide":
                     continue
                 room = min(self._client.info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
                 with suppress(InputError):  # it is reported when the message is sent
-                    view.make_room(self._plan(view, turn, options), room, exact=options.exact)
-                    self._queue.prepare(self._plan_with_recall(turn, options)[1].prompt, options)
-            return self._queue.preparation
-
-    def _straight_to_answer(self, prompt: Prompt, options: Options) -> Prompt:
-        """A constrained reply cannot close a reasoning block that the template has opened, so the prompt does."""
-        optional_call = prompt.tools is not None and options.tool_choice == "auto" and options.grammar is not None
-        if not prompt.opening or optional_call or all(getattr(options, name) is None for name in CONSTRAINTS):
-            return prompt
-        closing = self._client.tokenizer.encode(reasoning.closing_of(prompt.opening) + "\n\n", after="\n")
-        window = replace(prompt.window, parts=(*prompt.window.parts, Segment(len(closing), pinned=True)))
-        require_room("The prompt's pinned part", window.pinned, self._client.info.context)
-        return replace(
-            prompt, tokens=prompt.tokens + closing, window=window, total=prompt.total + len(closing), opening=""
-        )
+                    plan = self._plan(turn, options, recall=False)
+                    self._windows[turn.speaker] = plan.window_with_room(room, exact=options.exact)
+                    self._prefills += (self._client.prefill(self._plan(turn, options, recall=True).prompt, options),)
+            return Preparation(self._prefills)
 
     def _take_turn(self, next_turn: Callable[[], TurnRequest], given: Mapping[str, Any]) -> Reply:
-        """`next_turn` is asked when the replies ahead have ended."""
+        """`next_turn` is asked when the turns ahead have been committed."""
         given = request_options.checked(given)
-        reply = self._client.new_reply(self._options(None, given))
+        reply = self._client.new_reply(self._client.options(self._defaults, given), held=True)
+        return self._queue.add(reply, lambda: self._begin(next_turn(), given, reply))
 
-        def begin() -> tuple[Prompt, Options, Commit]:
-            turn = next_turn()
-            options = self._options(turn, given)
-            view, plan, found = self._plan_with_recall(turn, options)
-            reply.speaker, reply.feed.recalled = turn.speaker or None, list(found.indices)
-            reply.seed = options.seed if options.seed >= 0 else reply.seed
+    def _begin(self, turn: TurnRequest, given: Mapping[str, Any], reply: Reply) -> PlannedTurn:
+        self._cancel_prefills()
+        options = self._options(turn, given)
+        plan = self._plan(turn, options, recall=True)
+        recalled = plan.window.recalled.get(turn.kept + len(turn.added) - 1)
+        reply.speaker, reply.recalled = turn.speaker or None, list(recalled.indices if recalled else ())
+        reply.seed = options.seed if options.seed >= 0 else reply.seed
+        prompt = skip_reasoning(self._refine(plan.prompt, turn, options), options, self._renderers[turn.speaker])
+        store_question = partial(self._store, turn.kept, turn.added) if turn.added and self._journal else None
+        return PlannedTurn(Request(prompt, options, reply.seed), store_question, partial(self._commit, turn, plan))
 
-            def commit(outcome: GenerationResult | None) -> None:
-                if outcome is None:
-                    self._store(turn.kept)
-                    return
-                choice = outcome.choices[0]
-                answer = self._answer(turn, choice)
-                if turn.continuing:
-                    old = self._history[-1]
-                    answer = replace(
-                        old, content=old.content + choice.text, tokens=array("i", [*old.tokens, *choice.tokens])
-                    )
-                self._replace(turn.kept - turn.continuing, [*turn.added, answer])
-                view.commit(plan, outcome.window, len(choice.tokens))
-                self._views[turn.speaker], self._speaker = view, turn.speaker
-                self._committed()
-
-            def started() -> None:
-                if turn.added:  # a kill during the reply must not lose the question
-                    self._store(turn.kept, turn.added)
-
-            prompt = self._refine(replace(plan.prompt, opening=None) if turn.continuing else plan.prompt, turn, options)
-            return self._straight_to_answer(prompt, options), options, Commit(started, commit)
-
-        return self._queue.add(reply, begin)
+    def _commit(self, turn: TurnRequest, plan: PromptPlan, result: GenerationResult | None) -> None:
+        if result is None:
+            self._store(turn.kept)
+            return
+        choice = result.choices[0]
+        if turn.continuing:
+            old = self._history[-1]
+            answer = replace(old, content=old.content + choice.text, tokens=array("i", [*old.tokens, *choice.tokens]))
+        else:
+            extra = {key: value for key, value in (("name", turn.speaker), ("tool_calls", choice.tool_calls)) if value}
+            tokens = array("i", choice.tokens)
+            answer = Message("assistant", choice.text, reasoning=choice.reasoning, extra=extra or None, tokens=tokens)
+        self._replace(turn.kept - turn.continuing, [*turn.added, answer])
+        self._windows[turn.speaker], self._speaker = plan.window_after(result.window, len(choice.tokens)), turn.speaker

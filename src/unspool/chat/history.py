@@ -1,4 +1,4 @@
-"""A conversation's messages: reading, editing and storing them, with the views and the index kept in step."""
+"""A conversation's messages: reading, editing and storing them, with the windows and the recall index kept in step."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -6,12 +6,14 @@ from dataclasses import replace
 from typing import Any, Self
 
 from unspool._utils import files
-from unspool.chat.memory.recall import RecallMemory
+from unspool.chat.memory.index import RecallMemory
 from unspool.chat.message import Message, checked_text
-from unspool.chat.prompt.planner import View
+from unspool.chat.prompt.renderer import PromptRenderer
+from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.queue import TurnQueue
 from unspool.chat.storage import resuming, saved, snapshots
 from unspool.chat.storage.journal import Journal
+from unspool.engine.jobs.prefill import PrefillJob
 from unspool.errors import InputError, OptionError, StorageError
 from unspool.frontend.client import EngineClient
 
@@ -24,8 +26,10 @@ class History:
         self._history = history
         self._settings = dict(settings)
         self._memory = RecallMemory.of(settings.get("recall", False), client.info.context)
-        self._views: dict[str, View] = {}
-        self._speaker = ""  # whose view was used last
+        self._windows: dict[str, ChatWindow] = {}  # by speaker; a chat has only ""
+        self._renderers: dict[str, PromptRenderer] = {}
+        self._prefills: tuple[PrefillJob, ...] = ()
+        self._speaker = ""  # who replied last
         self._queue = TurnQueue(client)
         self._journal: Journal | None = None
 
@@ -39,30 +43,30 @@ class History:
     def visible(self) -> list[int]:
         """The indices of the messages that are in the window; in a room, the last speaker's."""
         with self._queue.settled():
-            return self._views[self._speaker].visible(len(self._history))
+            return self._windows[self._speaker].visible(len(self._history))
 
     @property
     def recalled(self) -> list[int]:
         """The indices of the messages that are outside the window, but quoted in it by recall."""
         with self._queue.settled():
-            return sorted({at for quoted in self._views[self._speaker].recalled.values() for at in quoted.indices})
+            return sorted({at for quoted in self._windows[self._speaker].recalled.values() for at in quoted.indices})
 
     @property
     def used(self) -> int:
         """Tokens in the window when the last reply ended."""
-        return self._views[self._speaker].used
+        return self._windows[self._speaker].used_tokens
 
     @property
     def id(self) -> int | None:
         """Its number in the store, once a message is there."""
+        if self._journal and self._journal.id is None:
+            self._queue.question_stored.wait()
         return self._journal.id if self._journal else None
 
     @property
     def is_current(self) -> bool:
         """Whether no one else has changed its stored copy."""
-        with self._queue.if_settled():
-            journal = self._journal
-            return not journal or not journal.id or journal.store.summary(journal.id).revision == journal.revision
+        return self._journal is None or self._journal.is_current()
 
     def edit(self, index: int, text: str) -> None:
         """Change the text of `messages[index]`. Later messages stay."""
@@ -81,24 +85,25 @@ class History:
             return removed
 
     def fork(self) -> Self:
-        """An independent copy, which starts from the same cells. That of a stored chat is stored under a new id."""
+        """An independent copy, which starts from the same KV cache. That of a stored chat is stored under a new id."""
         with self._queue.settled():
             clone = copy.copy(self)
             clone._history, clone._queue = self._history.copy(), TurnQueue(self._client)
-            clone._memory = copy.copy(self._memory)
-            clone._views = {name: view.fork() for name, view in self._views.items()}
+            clone._memory, clone._prefills = copy.copy(self._memory), ()
+            clone._windows = {name: window.fork() for name, window in self._windows.items()}
+            clone._renderers = {name: copy.copy(renderer) for name, renderer in self._renderers.items()}
             clone._journal = self._journal and Journal(self._journal.store, self._journal.model)
             return clone
 
     def save(self, path: files.StrPath, *, snapshot: bool = True) -> None:
-        """Write the history and settings as versioned JSON, and a snapshot of the cells to Unspool's cache."""
+        """Write the history and settings as versioned JSON, and a snapshot of the KV cache to Unspool's own folder."""
         with self._queue.settled():
             files.write_text(path, saved.dumps(self._document(), self._history))
         if snapshot:
             self._snapshot(snapshots.digest(str(path))[:16])
 
     def checkpoint(self) -> None:
-        """For a stored conversation: make sure that all is stored, and snapshot the cells for a quick resume."""
+        """For a stored conversation: make sure that all is stored, and snapshot the KV cache for a quick resume."""
         with self._queue.settled():
             journal = self._journal
             if journal and (journal.behind or (journal.id and journal.stored == len(self._history))):
@@ -116,9 +121,17 @@ class History:
 
     def _snapshot(self, label: str) -> None:
         with self._queue.settled():
-            self._queue.stop_preparing().wait()
+            for job in self._cancel_prefills():
+                job.done.wait()
             if self._client.engine.is_open:
-                resuming.take(label, self._client, self._history, self._views, self._document())
+                resuming.take(label, self._client, self._history, self._windows, self._document())
+
+    def _cancel_prefills(self) -> tuple[PrefillJob, ...]:
+        """A step in progress is left to finish, since most of its tokens will be wanted."""
+        jobs, self._prefills = self._prefills, ()
+        for job in jobs:
+            self._client.engine.cancel(job, interrupt=False)
+        return jobs
 
     def _position(self, index: int) -> int:
         count = len(self._history)
@@ -131,8 +144,7 @@ class History:
             self._journal.write(self._document(), self._history, start, pending)
 
     def _replace(self, start: int, messages: Sequence[Message]) -> None:
-        for view in self._views.values():
-            view.rewind(start)
+        self._windows = {name: window.rewind(start) for name, window in self._windows.items()}
         self._history[start:] = messages
         if self._memory is not None:
             self._memory.rewind(start)
@@ -142,9 +154,9 @@ class History:
         with self._queue.settled():
             index = self._position(index)
             self._history[index] = replace(self._history[index], **changes)
-            for view in self._views.values():
-                if index not in view.visible(len(self._history)):
-                    view.reset()
+            for name, window in self._windows.items():
+                if index not in window.visible(len(self._history)):
+                    self._windows[name] = window.reset()
             if self._memory is not None:
                 self._memory.revise(self._history, index)
             self._store(index)

@@ -22,7 +22,7 @@ class Message:
     """What only templates read, such as tool calls."""
     images: tuple[Image, ...] = ()
     tokens: Sequence[int] = field(default=(), compare=False, repr=False)
-    """The ids that were drawn. The same text tokenized again can differ, and would miss the cache."""
+    """The ids that were sampled. The same text tokenized again can differ, and would miss the KV cache."""
 
     @property
     def name(self) -> str:

@@ -26,6 +26,7 @@ class Param:
     search: tuple[float, float] | None
     choices: tuple[str, ...]
     parse: Callable[[Any], Any] | None
+    accepts: str
 
     @property
     def is_switch(self) -> bool:
@@ -86,13 +87,15 @@ def param(
     search: tuple[float, float] | None = None,
     choices: tuple[str, ...] = (),
     parse: Callable[[Any], Any] | None = None,
+    accepts: str = "",
 ) -> Any:
     """Declare a dataclass field.
 
     `option` is its keyword, `low` and `high` its valid range, `off` the value at which it does nothing,
-    and `search` the range worth trying. `parse` replaces the checks for values that are not plain.
+    and `search` the range worth trying. `parse` replaces the checks for values that are not plain, and
+    `accepts` is then the annotation of what it takes.
     """
-    declared = Param(default, help, kind or type(default), option, low, high, off, search, choices, parse)
+    declared = Param(default, help, kind or type(default), option, low, high, off, search, choices, parse, accepts)
     return dataclasses.field(default=default, metadata={_KEY: declared})
 
 

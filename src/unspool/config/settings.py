@@ -34,11 +34,11 @@ class Settings(Checked):
     main_gpu: int | None = param(None, "Use only this GPU. Default: spread over all.", kind=int, low=0, high=255)
     cache_tokens: int | None = param(
         None,
-        "Cells in the pool that all sequences share. Default: up to four contexts, within memory.",
+        "The size of the KV cache that all sequences share. Default: up to four contexts, within memory.",
         kind=int, low=8, high=2**24,
     )  # fmt: skip
     max_sequences: int | None = param(
-        None, "Sequences in the pool at once; more wait. Default: 32.", kind=int, low=1, high=255
+        None, "Sequences in the KV cache at once; more wait. Default: 32.", kind=int, low=1, high=255
     )
     micro_batch: int | None = param(
         None, "Tokens that llama.cpp computes at once within a batch. Default: 512.", kind=int, low=1, high=65536
@@ -54,19 +54,30 @@ class Settings(Checked):
     )
     workload: str = param("mixed", "Has no effect: one setting suits both.", choices=("mixed", "chat"))
     cache_type: str = param(
-        "f16", "The cache's number format: q8_0 halves its memory, q4_0 quarters it.", choices=("f16", "q8_0", "q4_0")
+        "f16",
+        "The KV cache's number format: q8_0 halves its memory, q4_0 quarters it.",
+        choices=("f16", "q8_0", "q4_0"),
     )
     draft_model: str | None = param(
-        None, "A smaller model with the same vocabulary, to guess the next tokens.", kind=str, parse=os.fspath
+        None,
+        "A smaller model with the same vocabulary, for speculative decoding.",
+        kind=str,
+        parse=os.fspath,
+        accepts="StrPath",
     )
     template: str | None = param(
-        None, "A Jinja chat template, or a file with one, in place of the model's own.", kind=str, parse=os.fspath
+        None,
+        "A Jinja chat template, or a file with one, in place of the model's own.",
+        kind=str,
+        parse=os.fspath,
+        accepts="StrPath",
     )
-    lora: Path | None = param(None, "A LoRA adapter, as a GGUF file.", kind=str, parse=located)
+    lora: Path | None = param(None, "A LoRA adapter, as a GGUF file.", kind=str, parse=located, accepts="StrPath")
     lora_scale: float = param(1.0, "How strongly the adapter counts.", low=-100, high=100)
     mmproj: Path | Literal[False] | None = param(
         None, "The projector that lets the model see images; false for none. Default: the one that came with it.",
         kind=str, parse=lambda value: False if value in (False, "false") else located(value),
+        accepts="StrPath | Literal[False]",
     )  # fmt: skip
     image_tokens: int | None = param(
         None, "About the most tokens that one image may take. Default: half the context, up to 1,024.",

@@ -1,1 +1,1 @@
-"""The one loop that every request runs in. See docs/architecture.md."""
+"""The engine: one thread that schedules, runs the model and samples. See docs/architecture.md."""

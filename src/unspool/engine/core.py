@@ -1,35 +1,63 @@
-"""One step of the loop: schedule, run, hand out the logits."""
+"""One step of the engine: schedule, run the model, sample."""
 
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 
-from unspool.backends.base import Backend, Chunk, Interrupted, Logits
+from unspool.backends.base import Backend, Interrupted, Logits
 from unspool.engine.kv_cache.manager import KVCacheManager
-from unspool.engine.scheduler import Scheduler
-from unspool.engine.sequence import Job, Sequence
+from unspool.engine.scheduler import Batch, Scheduler
+from unspool.engine.sequence import Job, Sequence, Status
 from unspool.engine.speculative.speculator import SpeculationState
 
-Batch = list[tuple[Sequence, Chunk]]
+
+@dataclass(frozen=True)
+class Stats:
+    """The state of the KV cache and the queue, and counts since the model was loaded."""
+
+    cells: int
+    """The KV cache's size, in tokens."""
+    free: int
+    busy: int
+    """Cells of running sequences."""
+    cached: int
+    """Cells of finished sequences, kept as prefixes until their room is needed."""
+    parked_bytes: int
+    """Swapped out to host memory."""
+    running: int
+    waiting: int
+    evaluated: int
+    """Tokens computed."""
+    guessed: int
+    """Of those, the draft tokens of speculative decoding."""
+    guessed_right: int
+    """Of those, the accepted ones."""
 
 
 class EngineCore:
     """The engine without its thread, so that tests can drive it step by step."""
 
-    def __init__(self, backend: Backend, parking_bytes: int, draft_model: Backend | None = None) -> None:
+    def __init__(self, backend: Backend, swap_bytes: int, draft_model: Backend | None = None) -> None:
         self.backend = backend
-        self._parking_bytes = parking_bytes
-        self.cache = KVCacheManager(backend, parking_bytes)
+        self._swap_bytes = swap_bytes
+        self.cache = KVCacheManager(backend, swap_bytes)
         self.scheduler = Scheduler(self.cache)
         self.batch: Batch = []
         """What the backend is working on."""
-        self.drafts = SpeculationState(backend, draft_model)
-        self.guessed = self.held = 0
-        self.evaluated = 0
-        """Tokens that the backend has computed."""
+        self.speculation = SpeculationState(backend, draft_model)
+        self._num_evaluated = self._num_drafted = self._num_accepted = 0
+
+    def add(self, job: Job) -> None:
+        if not job.sequences:
+            self._end(job, Status.FINISHED)
+        elif not job.status.has_ended:
+            self.scheduler.add(job)
+
+    def cancel(self, job: Job) -> None:
+        """It need not have been added yet, and may have ended."""
+        self._end(job, Status.CANCELLED)
 
     def step(self) -> None:
-        for job in [job for job in self.scheduler.jobs if job.cancelled or not job.sequences]:
-            self.end(job, None)
         if not self.scheduler.jobs:
             return
         self.batch = self.scheduler.schedule()
@@ -39,23 +67,41 @@ class EngineCore:
         finally:
             self.batch = []
 
-    def end(self, job: Job, error: BaseException | None) -> None:
-        if job in self.scheduler.jobs:
-            try:
-                self.scheduler.remove(job)
-            finally:
-                job.finish(error)
-
     def reset(self, error: Exception) -> None:
-        """Fail every job, and start again with an empty pool."""
-        jobs = self.scheduler.jobs
-        self.cache = KVCacheManager(self.backend, self._parking_bytes)
+        """Fail every job, and start again with an empty KV cache."""
+        jobs = list(self.scheduler.jobs)
+        self.cache = KVCacheManager(self.backend, self._swap_bytes)
         self.scheduler = Scheduler(self.cache)
         with suppress(Exception):  # a backend that is past saving will fail the next job too
             for sequence in range(self.backend.info.max_sequences):
                 self.backend.truncate(sequence, 0)
         for job in jobs:
-            job.finish(error)
+            self._end(job, Status.FAILED, error)
+
+    def stats(self) -> Stats:
+        pool, slots = self.cache.pool, self.cache.slots
+        available = pool.count_outside(slot.cells for slot in slots if slot.in_use)
+        running = sum(job.status is Status.RUNNING for job in self.scheduler.jobs)
+        return Stats(
+            cells=pool.size,
+            free=pool.num_free,
+            busy=pool.size - available,
+            cached=available - pool.num_free,
+            parked_bytes=sum(len(slot.state) for slot in slots),
+            running=running,
+            waiting=len(self.scheduler.jobs) - running,
+            evaluated=self._num_evaluated,
+            guessed=self._num_drafted,
+            guessed_right=self._num_accepted,
+        )
+
+    def _end(self, job: Job, status: Status, error: BaseException | None = None) -> None:
+        if not job.status.has_ended:
+            job.status = status
+            try:
+                self.scheduler.remove(job)
+            finally:
+                job.finish(error)
 
     def _run(self, batch: Batch) -> None:
         started = time.perf_counter()
@@ -65,41 +111,49 @@ class EngineCore:
             self._recover(batch, error)
             return
         width = sum(len(chunk.tokens) for _, chunk in batch)
-        self.evaluated += width
+        self._num_evaluated += width
         if all(chunk.num_logits == len(chunk.tokens) for _, chunk in batch):
-            self.drafts.costs.note(width, time.perf_counter() - started)
+            self.speculation.costs.record(width, time.perf_counter() - started)
+
         failed: dict[Job, BaseException] = {}
-        held: dict[Sequence, int] = {}
+        accepted: dict[Sequence, int] = {}
         for (sequence, chunk), logits in zip(batch, results, strict=True):
             if chunk.num_logits and sequence.job not in failed:
                 try:
-                    held[sequence] = self._deliver(sequence, logits)
+                    accepted[sequence] = self._sample(sequence, logits)
                 except BaseException as error:  # users' code may even call sys.exit
                     failed[sequence.job] = error
+
         # Only now, since any call to the backend may overwrite the logits.
         for sequence, _ in batch:
             if sequence.draft:
-                self.guessed, self.held = self.guessed + len(sequence.draft), self.held + held.get(sequence, 0)
-                self.scheduler.drop_guesses(sequence, len(sequence.draft) - held.get(sequence, 0))
+                self._num_drafted += len(sequence.draft)
+                self._num_accepted += accepted.get(sequence, 0)
+                self.scheduler.drop_rejected(sequence, len(sequence.draft) - accepted.get(sequence, 0))
         for job in dict.fromkeys(sequence.job for sequence, _ in batch):
-            if job in failed or not job.sequences:
-                self.end(job, failed.get(job))
+            if job in failed:
+                self._end(job, Status.FAILED, failed[job])
+            elif not job.sequences:
+                self._end(job, Status.FINISHED)
             else:
-                self.scheduler.tidy(job)
+                self.scheduler.update(job)
 
     @staticmethod
-    def _deliver(sequence: Sequence, logits: Logits) -> int:
-        """Hand over logits; those after a guess only if the job has drawn that very token. Returns how many held."""
+    def _sample(sequence: Sequence, logits: Logits) -> int:
+        """Give a job its logits, and return how many draft tokens were accepted.
+
+        It gets those after a draft token only if it has just sampled that very token, so drafts never change a reply.
+        """
         known = len(logits) - len(sequence.draft)
         length = len(sequence.tokens)
         sequence.num_logits -= known
         sequence.job.advance(sequence, logits[:known])
-        for held, guess in enumerate(sequence.draft):
-            went_on = sequence in sequence.job.sequences and len(sequence.tokens) == length + held + 1
-            if not went_on or sequence.tokens[-1] != guess:
-                return held
+        for accepted, token in enumerate(sequence.draft):
+            went_on = sequence in sequence.job.sequences and len(sequence.tokens) == length + accepted + 1
+            if not went_on or sequence.tokens[-1] != token:
+                return accepted
             sequence.num_logits = 0
-            sequence.job.advance(sequence, logits[known + held : known + held + 1])
+            sequence.job.advance(sequence, logits[known + accepted : known + accepted + 1])
         return len(sequence.draft)
 
     def _recover(self, batch: Batch, error: Exception) -> None:
@@ -110,8 +164,8 @@ class EngineCore:
         if isinstance(error, Interrupted):
             return
         if len(jobs) == 1:
-            self.end(jobs[0], error)
+            self._end(jobs[0], Status.FAILED, error)
             return
         for job in jobs:
-            if retry := self.scheduler.again([(s, chunk) for s, chunk in batch if s.job is job]):
+            if retry := self.scheduler.reschedule([(s, chunk) for s, chunk in batch if s.job is job]):
                 self._run(retry)

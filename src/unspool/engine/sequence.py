@@ -1,43 +1,44 @@
 """What the scheduler works on: sequences, and the jobs that own them."""
 
 import copy
+import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 
 from unspool.backends.base import Logits
-from unspool.engine.kv_cache.manager import CacheScope, Slot
+from unspool.engine.kv_cache.slot import CacheScope, Slot
 from unspool.engine.window import Window
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Tokens in view, of which the slot holds a prefix. The scheduler closes the gap."""
+    """The tokens in the context window. Its slot holds a computed prefix, and the scheduler computes the rest."""
 
     tokens: list[int]
     window: Window
-    owner: CacheScope
+    scope: CacheScope
     num_logits: int = 1
-    """How many of the last tokens still owe their logits. At 0 the sequence rests."""
+    """How many of the last tokens still need their logits. At 0 the sequence is not scheduled."""
     max_new_tokens: int | None = None
     """If set, the window makes room for no more than this many further tokens."""
-    reused: int | None = None
-    """Tokens that came from the cache when it first ran."""
+    num_cached: int | None = None
+    """Tokens that came from the prefix cache when it first ran."""
     draft: list[int] = field(default_factory=list)
-    """Guesses that the step in progress evaluates after the tokens."""
+    """Draft tokens that the step in progress verifies after `tokens`."""
     slot: Slot | None = field(default=None, repr=False)
     job: "Job" = field(init=False, repr=False)
 
     @property
-    def computed(self) -> int:
+    def num_computed(self) -> int:
         return len(self.slot.tokens) if self.slot else 0
 
     @property
-    def gap(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
 
     def fork(self) -> "Sequence":
         clone = copy.copy(self)
-        clone.tokens, clone.owner, clone.slot, clone.draft = self.tokens.copy(), self.owner.fork(), None, []
+        clone.tokens, clone.scope, clone.slot, clone.draft = self.tokens.copy(), self.scope.fork(), None, []
         return clone
 
     def push(self, token: int) -> None:
@@ -46,42 +47,66 @@ class Sequence:
 
     def retract(self, count: int) -> None:
         """Take back the last tokens, of which some may already have left the window."""
-        in_view = min(count, len(self.tokens) - self.window.tail_start)
-        del self.tokens[len(self.tokens) - in_view :]
-        self.window = replace(self.window, dropped=self.window.dropped - (count - in_view))
+        in_window = min(count, len(self.tokens) - self.window.tail_start)
+        del self.tokens[len(self.tokens) - in_window :]
+        self.window = replace(self.window, dropped=self.window.dropped - (count - in_window))
         self.num_logits = 1
 
 
-class Job(ABC):
-    """One request. All its methods run on the engine's thread."""
+class Status(enum.Enum):
+    WAITING = enum.auto()
+    """Not yet admitted, or preempted."""
+    RUNNING = enum.auto()
+    FINISHED = enum.auto()
+    CANCELLED = enum.auto()
+    FAILED = enum.auto()
 
-    sequences: list[Sequence]
-    """Those that have work left. The job is done when there are none."""
-    exact = False
-    """Never shift, and never take shifted cells."""
-    alone: object = None
-    """If set, it runs in an otherwise empty pool, and this is the family of its sequences, which no one else has."""
-    retain = False
-    """Its owner is likely to come back, so its cells are worth parking."""
-    idle = False
-    """Run only while no other kind of job is there."""
+    @property
+    def has_ended(self) -> bool:
+        return self not in (Status.WAITING, Status.RUNNING)
+
+
+@dataclass(frozen=True)
+class Policy:
+    """How the scheduler and the KV cache treat a job."""
+
+    exact: bool = False
+    """Never shift the context, and never reuse shifted cells."""
+    isolated: bool = False
+    """Run alone in an empty pool, and reuse no other job's cells, so that results are reproducible."""
+    retain: bool = False
+    """Its scope is likely to come back, so its cells are worth swapping out."""
+    background: bool = False
+    """Run only while there is no other kind of job."""
+
+
+class Job(ABC):
+    """One request inside the engine. Once it is submitted, only the engine's thread changes it."""
+
     media: object = None
-    """Kept alive for the backend, while the job runs."""
-    cancelled = False
-    """Set from any thread."""
+    """Its images, which the backend needs alive while it runs."""
+
+    def __init__(self, first: Sequence, policy: Policy) -> None:
+        first.job = self
+        self.first = first
+        """The sequence that holds the prompt. Any others are forks of it."""
+        self.policy = policy
+        self.status = Status.WAITING
+        self.sequences = [first]
+        """Those that have work left. The job is finished when there are none."""
 
     @abstractmethod
     def advance(self, sequence: Sequence, logits: Logits) -> None:
-        """Use the logits that `sequence` asked for: extend it, let it rest, or remove it from `sequences`."""
+        """Use the logits that `sequence` asked for: extend it, leave it unscheduled, or remove it from `sequences`."""
 
     @abstractmethod
     def finish(self, error: BaseException | None) -> None:
-        """Called once, when it is done, cancelled or has failed."""
+        """Called once, when it has finished, is cancelled or has failed."""
 
-    def draft(self, sequence: Sequence, limit: int, streams: int) -> list[int]:
-        """Up to `limit` guesses at the next tokens, to check in a step that has `streams` sequences."""
+    def propose(self, sequence: Sequence, limit: int, num_decoding: int) -> list[int]:
+        """Up to `limit` draft tokens, to verify in a step that decodes `num_decoding` sequences."""
         return []
 
-    def spent(self) -> list[CacheScope]:
-        """Owners whose cells nothing will want again. Each is reported once."""
+    def pop_finished_scopes(self) -> list[CacheScope]:
+        """Scopes whose cells will not be needed again. Each is reported once."""
         return []

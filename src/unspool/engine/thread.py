@@ -1,10 +1,9 @@
-"""The engine's thread: the only one that touches the backend. Other threads submit and cancel."""
+"""The engine's thread, the only one that touches the backend. Other threads send it jobs, cancellations and calls."""
 
 import atexit
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from unspool._utils import machine
@@ -15,35 +14,18 @@ from unspool.errors import ModelClosed, UnspoolError
 
 T = TypeVar("T")
 
-_MOST_PARKING_BYTES = 2**30
-
-
-@dataclass(frozen=True)
-class Stats:
-    """The pool's cells are `free`, `busy` in running sequences, or `cached` until their room is needed."""
-
-    cells: int
-    free: int
-    busy: int
-    cached: int
-    parked_bytes: int
-    running: int
-    waiting: int
-    evaluated: int
-    """Tokens computed since the model was loaded."""
-    guessed: int
-    """Of those, the ones that were drafts."""
-    guessed_right: int
+_MAX_SWAP_BYTES = 2**30
 
 
 class Engine:
     def __init__(self, backend: Backend, draft_model: Backend | None = None) -> None:
-        self._core = EngineCore(backend, min(_MOST_PARKING_BYTES, machine.free_memory() // 8), draft_model)
-        self.drafts = self._core.drafts
+        self._core = EngineCore(backend, min(_MAX_SWAP_BYTES, machine.free_memory() // 8), draft_model)
+        self.speculation = self._core.speculation
         """To be used only on the engine's thread."""
         self._changed = threading.Condition()
-        self._inbox: list[Job] = []
-        self._errands: list[tuple[Callable[[EngineCore], Any], Future[Any]]] = []
+        self._submitted: list[Job] = []
+        self._cancelled: dict[Job, None] = {}  # an ordered set
+        self._calls: list[tuple[Callable[[EngineCore], Any], Future[Any]]] = []
         self._closing = False
         self._draining = False
         self._thread = threading.Thread(target=self._serve, name="unspool-engine", daemon=True)
@@ -54,12 +36,16 @@ class Engine:
     def is_open(self) -> bool:
         return not self._closing
 
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
     def check_open(self) -> None:
         if self._closing:
             raise ModelClosed
 
     def check_may_wait(self) -> None:
-        if threading.current_thread() is self._thread:
+        if self.is_current_thread:
             raise UnspoolError(
                 "A stage, transform or callback cannot wait for its own model, whose engine is running it. "
                 "Load a second model for that."
@@ -69,32 +55,32 @@ class Engine:
         """Jobs submitted together start in the same step."""
         with self._changed:
             self.check_open()
-            self._inbox += jobs
-            # Idle work gives way at once, unless it is on the very tokens that are now wanted.
-            families = {sequence.owner.family for job in self._inbox for sequence in job.sequences}
-            real = any(not job.idle for job in self._inbox)
-            if real and any(s.job.idle and s.owner.family not in families for s, _ in self._core.batch):
+            self._submitted += (jobs := list(jobs))
+            # Background work is interrupted at once, unless it is on the very tokens that are now wanted.
+            wanted = {job.first.scope.root for job in jobs if not job.policy.background}
+            if wanted and any(s.job.policy.background and s.scope.root not in wanted for s, _ in self._core.batch):
                 self._core.backend.interrupt()
             self._changed.notify()
 
-    def cancel(self, job: Job) -> None:
-        job.cancelled = True
-        batch = self._core.batch
-        if batch and all(sequence.job.cancelled for sequence, _ in batch):
-            self._core.backend.interrupt()
+    def cancel(self, job: Job, *, interrupt: bool = True) -> None:
+        """End a job before the next step. With `interrupt`, a step that serves only cancelled jobs is cut short."""
+        with self._changed:
+            if not job.status.has_ended:
+                self._cancelled[job] = None
+                batch = self._core.batch
+                if interrupt and batch and all(sequence.job in self._cancelled for sequence, _ in batch):
+                    self._core.backend.interrupt()
+                self._changed.notify()
 
-    def call(self, errand: Callable[[EngineCore], T]) -> T:
-        """Run something on the engine's thread between two steps, and wait for it."""
+    def call(self, function: Callable[[EngineCore], T]) -> T:
+        """Run a function on the engine's thread between two steps, and wait for its result."""
         self.check_may_wait()
         result: Future[T] = Future()
         with self._changed:
             self.check_open()
-            self._errands.append((errand, result))
+            self._calls.append((function, result))
             self._changed.notify()
         return result.result()
-
-    def stats(self) -> Stats:
-        return self.call(_stats)
 
     def close_when_idle(self) -> None:
         with self._changed:
@@ -107,56 +93,43 @@ class Engine:
             self._closing = True
             self._changed.notify()
         self._core.backend.interrupt()
-        if threading.current_thread() is not self._thread:
+        if not self.is_current_thread:
             self._thread.join()
 
     def _serve(self) -> None:
-        while self._turn():
+        while self._iterate():
             pass
         self._core.backend.close()
-        if self.drafts.small is not None:
-            self.drafts.small.backend.close()
+        if self.speculation.draft_model is not None:
+            self.speculation.draft_model.backend.close()
         self._core.cache.slots.clear()
         atexit.unregister(self.close)
 
-    def _turn(self) -> bool:
+    def _iterate(self) -> bool:
+        """Take what other threads have sent, and run one step. Returns whether to go on."""
         core = self._core
         with self._changed:
-            while not (core.scheduler.jobs or self._inbox or self._errands or self._closing):
+            while not (core.scheduler.jobs or self._submitted or self._cancelled or self._calls or self._closing):
                 if self._draining:
                     self._closing = True
                 else:
                     self._changed.wait()
-            core.scheduler.jobs += self._inbox
-            errands, closing = self._errands, self._closing
-            self._inbox, self._errands = [], []
-        for errand, result in errands:
+            submitted, cancelled, calls, closing = self._submitted, self._cancelled, self._calls, self._closing
+            self._submitted, self._cancelled, self._calls = [], {}, []
+        for job in submitted:
+            self._guarded(core.add, job)
+        for job in list(core.scheduler.jobs) if closing else cancelled:
+            self._guarded(core.cancel, job)
+        for function, result in calls:
             try:
-                result.set_result(errand(core))
+                result.set_result(function(core))
             except Exception as error:
                 result.set_exception(error)
-        for job in core.scheduler.jobs if closing else ():
-            job.cancelled = True
-        try:
-            core.step()
-        except Exception as error:  # no one job is at fault, and the cache cannot be trusted
-            core.reset(error)
+        self._guarded(core.step)
         return not closing
 
-
-def _stats(core: EngineCore) -> Stats:
-    cache, scheduler = core.cache, core.scheduler
-    available = cache.cells.outside(slot.cells for slot in cache.slots if slot.busy)
-    running = len({sequence.job for sequence in scheduler.running})
-    return Stats(
-        cells=cache.cells.size,
-        free=cache.cells.free,
-        busy=cache.cells.size - available,
-        cached=available - cache.cells.free,
-        parked_bytes=sum(len(slot.state) for slot in cache.slots),
-        running=running,
-        waiting=len(scheduler.jobs) - running,
-        evaluated=core.evaluated,
-        guessed=core.guessed,
-        guessed_right=core.held,
-    )
+    def _guarded(self, action: Callable[..., None], *arguments: Job) -> None:
+        try:
+            action(*arguments)
+        except Exception as error:  # no one job is at fault, and the KV cache cannot be trusted
+            self._core.reset(error)

@@ -1,4 +1,4 @@
-"""The window over a sequence that has outgrown its context."""
+"""The context window: which tokens stay when a sequence outgrows it. Pure functions over lengths."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,7 +6,7 @@ from typing import NamedTuple
 from unspool.errors import ContextOverflow
 
 SINKS = 4
-"""Attention gathers on the first tokens, and quality collapses when they go."""
+"""Attention sinks: the first tokens, without which quality collapses."""
 
 _SHIFTED_SHARE = 8  # a shift passes over the whole pool, so it frees an eighth of the room at once
 _RECOMPUTED_SHARE = 2
@@ -16,28 +16,29 @@ _LARGEST_RESERVE = 256
 class Segment(NamedTuple):
     length: int
     pinned: bool
-    """A part that is not pinned is a turn, and leaves whole."""
+    """A segment that is not pinned is a chat turn, and is evicted whole."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """The layout of the tokens in view. Those after the last part flow: they leave last, oldest first."""
+    """The layout of the tokens in the context. The tail after the last segment is evicted last, oldest tokens first."""
 
-    parts: tuple[Segment, ...]
+    segments: tuple[Segment, ...]
     dropped: int = 0
     """Tokens outside the window."""
     dropped_turns: int = 0
-    """Parts that `slide` has dropped."""
+    """Segments that `slide` has dropped."""
     stale: int = 0
-    """How many of the oldest turns the caller has itself given up. They are here only to find their cells."""
+    """How many of the oldest turns the caller has already removed. They are here only to match the KV cache, and
+    `slide` drops them at once."""
 
     @property
     def pinned(self) -> int:
-        return sum(part.length for part in self.parts if part.pinned)
+        return sum(segment.length for segment in self.segments if segment.pinned)
 
     @property
     def tail_start(self) -> int:
-        return sum(part.length for part in self.parts)
+        return sum(segment.length for segment in self.segments)
 
 
 class Cut(NamedTuple):
@@ -48,31 +49,31 @@ class Cut(NamedTuple):
 def slide(
     window: Window, length: int, context: int, *, shift: bool, max_new_tokens: int | None = None
 ) -> tuple[Window, list[Cut]]:
-    """Make room for the next token in a view of `length` tokens. The cuts come last first, to apply in order.
+    """Make room for the next token in a window of `length` tokens. The cuts come last first, to apply in order.
 
-    Room is made in blocks, but for no more than the tokens still `max_new_tokens`.
+    Room is made in blocks, but for no more than `max_new_tokens`.
     """
     if length < context and not window.stale:
         return window, []
-    stale = sum([part.length for part in window.parts if not part.pinned][: window.stale])
+    stale = sum([segment.length for segment in window.segments if not segment.pinned][: window.stale])
     block = (context - window.pinned) // (_SHIFTED_SHARE if shift else _RECOMPUTED_SHARE)
     target = context - max(1, block if max_new_tokens is None else min(block, max_new_tokens))
     target = min(target, length - stale) if length - stale >= context else length - stale
     cuts: list[Cut] = []
     kept: list[Segment] = []
     at, left = 0, length
-    for part in window.parts:
-        if part.pinned or left <= target:
-            kept.append(part)
+    for segment in window.segments:
+        if segment.pinned or left <= target:
+            kept.append(segment)
         else:
             start = cuts.pop().start if cuts and cuts[-1].end == at else at
-            cuts.append(Cut(start, at + part.length))
-            left -= part.length
-        at += part.length
+            cuts.append(Cut(start, at + segment.length))
+            left -= segment.length
+        at += segment.length
     if left >= context:
         cuts.append(Cut(at, at + left - target))
         left = target
-    turns = window.dropped_turns + len(window.parts) - len(kept)
+    turns = window.dropped_turns + len(window.segments) - len(kept)
     return Window(tuple(kept), window.dropped + length - left - stale, turns), cuts[::-1]
 
 

@@ -19,6 +19,7 @@ from unspool.sampling.transforms import Transform, parse_transforms
 
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 CONSTRAINTS = ("json_schema", "regex", "grammar", "choices")
+_STAGES = "Sampler | Stage | StageFunction | Sequence[Stage | StageFunction]"
 
 
 def _sampler(value: Any) -> Sampler:
@@ -54,28 +55,38 @@ class Options(Checked):
     stop: tuple[str, ...] = param((), "Text that ends the reply, and is left out of it.", parse=strings)
     ignore_eos: bool = param(False, "Never draw an end token.")
     seed: int = param(-1, "Fixes the draws; -1 takes a fresh one.", low=-1, high=2**64 - 1)
-    reproducible: bool = param(False, "Run alone, on no cached cells, so that one seed gives one text.")
+    reproducible: bool = param(False, "Run alone, with no prefix caching, so that one seed gives one text.")
     overflow: str = param("slide", "What happens at the edge of the context.", choices=("slide", "stop", "error"))
     keep: int = param(4, "Leading tokens that never leave the window, at least 4; -1 is the whole prompt.", low=-1)
     exact: bool = param(False, "Move the window by recomputing, not by shifting.")
-    draft: bool = param(True, "Guess the next tokens and check them in the same step. The draws stay the same.")
+    draft: bool = param(True, "Speculative decoding: verify draft tokens in each step. The text stays the same.")
     n: int = param(1, "How many replies, from one evaluation of the prompt.", low=1, high=1024)
-    beams: int = param(1, "Search with this many beams instead of drawing.", low=1, high=1024)
+    beams: int = param(1, "Beam search with this many beams, instead of sampling.", low=1, high=1024)
     length_penalty: float = param(
         1.0, "A beam's score is its log-probability over length to this power.", low=-10, high=10
     )
     logprobs: int | None = param(
-        None, "Report each token's odds, with this many alternatives.", kind=int, parse=_alternatives
+        None, "Report each token's log-probability, with this many alternatives.", kind=int, parse=_alternatives
     )
     banned: tuple[str, ...] = param((), "Phrases that must not appear, in any letter case.", parse=strings)
-    json_schema: str | None = param(None, "The reply is JSON that fits this schema.", kind=str, parse=parse_schema)
+    json_schema: str | None = param(
+        None,
+        "The reply is JSON that fits this schema.",
+        kind=str,
+        parse=parse_schema,
+        accepts="str | Mapping[str, Any] | type",
+    )
     regex: str | None = param(None, "The whole reply matches this regular expression.", kind=str)
     grammar: str | None = param(None, "The reply follows this grammar, in GBNF or Lark.", kind=str)
     choices: tuple[str, ...] | None = param(None, "The reply is one of these.", kind=tuple, parse=_choices)
     tool_choice: str = param("auto", "In a chat with tools: auto, none, required, or the name of the one to call.")
     parallel_tool_calls: bool = param(True, "Whether one reply may hold several tool calls.")
     transform: tuple[Transform, ...] = param(
-        (), "A function, or a list of them, run after each draw.", kind=object, parse=parse_transforms
+        (),
+        "A function, or a list of them, run after each draw.",
+        kind=object,
+        parse=parse_transforms,
+        accepts="Transform | Sequence[Transform]",
     )
     sampler: Sampler = field(default_factory=Sampler)
 
@@ -87,14 +98,25 @@ class Options(Checked):
         if self.beams > 1 and self.n > self.beams:
             raise OptionError(f"n is {self.n}, but {self.beams} beams find at most {self.beams} replies. Raise beams.")
 
+    @property
+    def constraint(self) -> str | None:
+        """The name of the option that constrains the reply, if any."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
+
 
 @dataclass(frozen=True)
 class _Assembly:
     """The options that say how the sampler is put together."""
 
-    sampler: Sampler | None = param(None, "A `Sampler`, in place of the stages' keywords.", kind=object, parse=_sampler)
-    preset: Sampler | None = param(None, "A file of sampling settings; keywords override it.", kind=str, parse=_preset)
-    stages: Sampler | None = param(None, "Your own stages, added at their ranks.", kind=object, parse=_sampler)
+    sampler: Sampler | None = param(
+        None, "A `Sampler`, in place of the stages' keywords.", kind=object, parse=_sampler, accepts=_STAGES
+    )
+    preset: Sampler | None = param(
+        None, "A file of sampling settings; keywords override it.", kind=str, parse=_preset, accepts="StrPath | Sampler"
+    )
+    stages: Sampler | None = param(
+        None, "Your own stages, added at their ranks.", kind=object, parse=_sampler, accepts=_STAGES
+    )
     sampler_order: str = param("llama.cpp", "The order of the stages that keywords turn on.", choices=tuple(ORDERS))
 
 

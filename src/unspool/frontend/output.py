@@ -1,159 +1,196 @@
-"""The engine's side of a reply: it takes what the job reports, sorts it, and wakes the readers."""
+"""Carries a request's output from the engine's thread to its readers. The engine only appends; readers parse."""
 
 import asyncio
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Generator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from unspool.engine.jobs.branch import Choice
 from unspool.engine.jobs.generation import GenerationResult
 from unspool.engine.sequence import Job
 from unspool.engine.thread import Engine
+from unspool.frontend.events import Event, Finish, TextDelta, Usage
+from unspool.frontend.parser import ReplyParser
+from unspool.frontend.request import Prompt
 from unspool.sampling.logprobs import TokenReport
-from unspool.text import reasoning
-from unspool.text.tool_calls import CallPiece, ToolCallParser, ToolFormat
-
-
-@dataclass(frozen=True, slots=True)
-class Delta:
-    """What is new since the last one."""
-
-    text: str = ""
-    reasoning: str = ""
-    calls: list[CallPiece] = field(default_factory=list)
-    logprobs: list[TokenReport] = field(default_factory=list)
-
-
-class _Sorter:
-    """Sets a chat reply's reasoning and tool calls apart from its text."""
-
-    def __init__(self, opening: str, tools: ToolFormat | None) -> None:
-        self.splitter = reasoning.ReasoningParser(opening)
-        self.reader = tools and ToolCallParser(tools)
-
-    def push(self, text: str, *, last: bool = False) -> Delta:
-        before = len(self.splitter.reasoning or "")
-        text = self.splitter.push(text)
-        thought = (self.splitter.reasoning or "")[before:]
-        text += self.splitter.finish() if last else ""
-        text, calls = self.reader.push(text, last=last) if self.reader else (text, [])
-        return Delta(text, thought, calls)
 
 
 class OutputStream:
-    def __init__(self, engine: Engine) -> None:
-        self.deltas: list[Delta] = []
-        self.result: GenerationResult | BaseException | None = None
-        self.prompt_tokens = 0
-        self.recalled: list[int] = []
-        self.before_done: Callable[[GenerationResult | None], None] | None = None
-        """Runs before any reader hears of the end, with None if the reply failed."""
+    def __init__(self, engine: Engine, *, held: bool = False) -> None:
+        """If it is `held`, readers learn of its end only after `release`. That lets a chat commit the reply first."""
         self._engine = engine
         self._changed = threading.Condition()
-        self._sleepers: list[tuple[asyncio.AbstractEventLoop, asyncio.Event, bool]] = []
-        self._streamers = 0
         self._job: Job | None = None
-        self._cancelled = False
-        self._sorting: tuple[str, ToolFormat | None] = ("", None)
-        self._sorter: _Sorter | None = None
+        self._cancel_on_attach = False
+        self._held = held
+        self._raw: list[tuple[str, list[TokenReport]]] = []
+        self._ending: GenerationResult | BaseException | None = None
+        self._num_streaming = 0
+        self._async_waiters: list[tuple[asyncio.AbstractEventLoop, asyncio.Event, bool]] = []
 
-    def attach(self, job: Job, prompt_tokens: int, opening: str | None, tools: ToolFormat | None) -> None:
-        """With an `opening`, even an empty one, reasoning and tool calls are set apart."""
-        self.prompt_tokens, self._sorting = prompt_tokens, (opening or "", tools)
-        self._sorter = None if opening is None else _Sorter(*self._sorting)
+        self._parsing = threading.Lock()  # its own lock, so that the engine never waits for a parser
+        self._prompt_tokens = 0
+        self._parsers: list[ReplyParser] = []
+        self._num_parsed = 0
+        self._events: list[Event] = []
+        self._result: GenerationResult | None = None
+
+    def attach(self, job: Job, prompt: Prompt, num_choices: int) -> None:
+        """Call before the job is submitted."""
+        self._prompt_tokens = prompt.total_tokens
+        if prompt.reasoning_opening is not None:
+            self._parsers = [ReplyParser(prompt.reasoning_opening, prompt.tool_format) for _ in range(num_choices)]
         with self._changed:
-            self._job, job.cancelled = job, self._cancelled
+            self._job, cancel = job, self._cancel_on_attach
             self._changed.notify_all()
+        if cancel:
+            self._engine.cancel(job)
 
     def cancel(self) -> None:
         with self._changed:
-            self._cancelled, job = True, self._job
+            self._cancel_on_attach, job = True, self._job
         if job is not None:
             self._engine.cancel(job)
 
-    def piece(self, text: str, reports: list[TokenReport]) -> None:
-        self._add(replace(self._sorter.push(text), logprobs=reports) if self._sorter else Delta(text, logprobs=reports))
-
-    def _add(self, delta: Delta) -> None:
-        if delta.text or delta.reasoning or delta.calls or delta.logprobs:
+    def on_text(self, text: str, logprobs: list[TokenReport]) -> None:
+        if text or logprobs:
             with self._changed:
-                self.deltas.append(delta)
+                self._raw.append((text, logprobs))
                 self._wake()
 
-    def done(self, result: GenerationResult | BaseException) -> None:
-        if self._sorter and isinstance(result, GenerationResult):
-            self._add(self._sorter.push("", last=True))
-            result = replace(
-                result, choices=[self._sorted(choice, first=not at) for at, choice in enumerate(result.choices)]
-            )
-        hook, self.before_done = self.before_done, None
-        try:
-            if hook is not None:
-                hook(result if isinstance(result, GenerationResult) else None)
-        except Exception as error:
-            result = error
+    def on_finish(self, result: GenerationResult | BaseException) -> None:
         with self._changed:
-            self.result, self._job = result, None
+            self._ending, self._job = self._ending or result, None  # `release` may have set an error
             self._wake()
+
+    def wait_while_held(self) -> GenerationResult | None:
+        """For whoever holds it: wait for the engine, and return the result, or None if the job failed."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._ending is not None)
+        self._parse()
+        return self._result
+
+    def release(self, error: BaseException | None = None) -> None:
+        """Let readers learn of the end. An `error` takes the place of the result."""
+        with self._changed:
+            self._held, self._ending, self._job = False, error or self._ending, None
+            self._wake()
+
+    @property
+    def is_done(self) -> bool:
+        return not self._held and self._ending is not None
+
+    @property
+    def error(self) -> BaseException | None:
+        return self._ending if isinstance(self._ending, BaseException) else None
+
+    def text_so_far(self) -> str:
+        return "".join(event.text for event in self._parse() if isinstance(event, TextDelta))
+
+    def result(self) -> GenerationResult:
+        """Wait for the end. Raises what made the request fail."""
+        self.wait()
+        if self.error is not None:
+            raise self.error
+        self._parse()
+        assert self._result is not None
+        return self._result
+
+    def usage(self) -> Usage:
+        result = self.result()
+        generated = sum(len(choice.tokens) for choice in result.choices)
+        return Usage(self._prompt_tokens, generated, result.num_cached, result.window.dropped)
+
+    def events(self) -> Generator[Event, None, None]:
+        """The first choice's events, from its start. Leaving the loop early cancels the request."""
+        num_raw, num_sent, done = 0, 0, False
+        try:
+            while not done:
+                self.wait(num_raw)
+                done, num_raw, new = self.is_done, len(self._raw), self._parse(num_sent)
+                num_sent += len(new)
+                yield from new
+        finally:
+            self.cancel()
+        yield from self._last_events()
+
+    async def events_async(self) -> AsyncGenerator[Event, None]:
+        num_raw, num_sent, done = 0, 0, False
+        try:
+            while not done:
+                await self.wait_async(num_raw)
+                done, num_raw, new = self.is_done, len(self._raw), self._parse(num_sent)
+                num_sent += len(new)
+                for event in new:
+                    yield event
+        finally:
+            self.cancel()
+        for event in self._last_events():
+            yield event
 
     def wait_for_start(self) -> None:
         with self._changed:
-            while self._job is None and self.result is None:
+            while self._job is None and self._ending is None:
                 self._engine.check_may_wait()
                 self._changed.wait()
 
-    def wait(self, count: int | None) -> bool:
-        """Wait for more than `count` deltas, or for the end. Returns whether there are more."""
-        with self._changed:
-            self._streamers += count is not None
-            try:
-                while not self._has(count):
-                    self._engine.check_may_wait()
-                    self._changed.wait()
-            except KeyboardInterrupt:
-                self.cancel()
-                raise
-            finally:
-                self._streamers -= count is not None
-            return count is not None and len(self.deltas) > count
+    def wait(self, num_raw: int | None = None) -> None:
+        """Wait for the end, or until the engine has sent more than `num_raw` pieces of text."""
+        try:
+            with self._changed:
+                self._num_streaming += num_raw is not None
+                try:
+                    while not self._has(num_raw):
+                        self._engine.check_may_wait()
+                        self._changed.wait()
+                finally:
+                    self._num_streaming -= num_raw is not None
+        except KeyboardInterrupt:
+            self.cancel()
+            raise
 
-    async def wait_async(self, count: int | None) -> bool:
+    async def wait_async(self, num_raw: int | None = None) -> None:
         while True:
             woken = asyncio.Event()
             with self._changed:
-                if self._has(count):
-                    return count is not None and len(self.deltas) > count
-                self._sleepers.append((asyncio.get_running_loop(), woken, count is not None))
+                if self._has(num_raw):
+                    return
+                self._async_waiters.append((asyncio.get_running_loop(), woken, num_raw is not None))
             await woken.wait()
 
-    def outcome(self) -> GenerationResult:
-        self.wait(None)
-        if isinstance(self.result, BaseException):
-            raise self.result
-        assert self.result is not None
-        return self.result
-
-    def _has(self, count: int | None) -> bool:
-        return self.result is not None or (count is not None and len(self.deltas) > count)
+    def _has(self, num_raw: int | None) -> bool:
+        return self.is_done or (num_raw is not None and len(self._raw) > num_raw)
 
     def _wake(self) -> None:
-        """Readers who want only the end sleep on, since each waking takes a core from the arithmetic."""
-        ended = self.result is not None
-        if ended or self._streamers:
+        """Readers who want only the end sleep on, since each waking takes a core from the model."""
+        ended = self._ending is not None
+        if ended or self._num_streaming:
             self._changed.notify_all()
-        sleepers, self._sleepers = self._sleepers, []
-        for loop, woken, streaming in sleepers:
+        waiters, self._async_waiters = self._async_waiters, []
+        for loop, woken, streaming in waiters:
             if ended or streaming:
                 with suppress(RuntimeError):  # its loop has closed
                     loop.call_soon_threadsafe(woken.set)
             else:
-                self._sleepers.append((loop, woken, streaming))
+                self._async_waiters.append((loop, woken, streaming))
 
-    def _sorted(self, choice: Choice, *, first: bool) -> Choice:
-        """The first choice keeps the call ids that were streamed."""
-        sorter = self._sorter if first and self._sorter else _Sorter(*self._sorting)
-        deltas = self.deltas if sorter is self._sorter else [sorter.push(choice.text, last=True)]
-        calls = sorter.reader.calls if sorter.reader else []
-        text = "".join(delta.text for delta in deltas)
-        return replace(choice, text=text, reasoning=sorter.splitter.reasoning, tool_calls=calls or None)
+    def _parse(self, start: int = 0) -> list[Event]:
+        """Turn what the engine has sent into events, and return those from `start` on."""
+        with self._parsing:
+            ending = self._ending  # read first: if it is set, all the text has arrived
+            for text, logprobs in self._raw[self._num_parsed :]:
+                self._events += self._parsers[0].push(text, logprobs) if self._parsers else [TextDelta(text, logprobs)]
+                self._num_parsed += 1
+            if isinstance(ending, GenerationResult) and self._result is None:
+                self._result = self._parse_choices(ending) if self._parsers else ending
+            return self._events[start:]
+
+    def _parse_choices(self, result: GenerationResult) -> GenerationResult:
+        pairs = list(zip(self._parsers, result.choices, strict=False))  # a beam search may find fewer
+        self._events += self._parsers[0].push("", last=True)
+        for parser, choice in pairs[1:]:
+            parser.push(choice.text, last=True)
+        return replace(result, choices=[parser.parsed(choice) for parser, choice in pairs])
+
+    def _last_events(self) -> list[Event]:
+        return [self.usage(), Finish(self.result().choices[0].finish_reason)]

@@ -1,132 +1,148 @@
-"""A reply that is being written in the background."""
+"""`Reply`, the library's handle on a request that runs in the background."""
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
-from contextlib import aclosing
-from dataclasses import dataclass
+from contextlib import aclosing, closing
+from dataclasses import dataclass, field
 from typing import Any
 
 from unspool.engine.jobs.branch import Choice, FinishReason
-from unspool.engine.thread import Engine
-from unspool.frontend.output import Delta, OutputStream
+from unspool.frontend.events import Event, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
+from unspool.frontend.output import OutputStream
 from unspool.sampling.logprobs import TokenReport
+from unspool.text.tool_calls import CallPiece
 
 
-@dataclass(frozen=True)
-class Usage:
-    prompt_tokens: int
-    """The whole prompt or history, in the window or not."""
-    completion_tokens: int
-    """Of all choices together."""
-    cached_tokens: int
-    """Prompt tokens that did not have to be evaluated."""
-    dropped_tokens: int
-    """All that is outside the window when the reply ends."""
+@dataclass(frozen=True, slots=True)
+class Delta:
+    """What `Reply.deltas` yields: all that is new since the last one."""
 
-    @property
-    def total_tokens(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
+    text: str = ""
+    reasoning: str = ""
+    calls: list[CallPiece] = field(default_factory=list)
+    logprobs: list[TokenReport] = field(default_factory=list)
 
 
 class Reply:
-    """Iterate over it to stream, or read any result to wait for the end. `await reply` waits without blocking."""
+    """Iterate over it to stream its text, or read any result to wait for the end.
 
-    def __init__(self, engine: Engine, seed: int) -> None:
+    `async for` and `await reply` do the same without blocking. Leaving a loop early cancels the reply.
+    """
+
+    def __init__(self, output: OutputStream, seed: int) -> None:
         self.seed = seed
+        """The seed that it is sampled with, given or fresh."""
         self.speaker: str | None = None
         """Who is speaking, in a room."""
-        self.feed = OutputStream(engine)
+        self.output = output
+        self._recalled: list[int] = []
 
     def __iter__(self) -> Iterator[str]:
-        feed, count = self.feed, 0
-        try:
-            while feed.wait(count):
-                count += 1
-                if text := feed.deltas[count - 1].text:
-                    yield text
-        finally:
-            self.cancel()
-        feed.outcome()
+        with closing(self.events()) as events:
+            for event in events:
+                if isinstance(event, TextDelta) and event.text:
+                    yield event.text
 
     async def __aiter__(self) -> AsyncIterator[str]:
-        async with aclosing(self.deltas()) as deltas:
-            async for delta in deltas:
-                if delta.text:
-                    yield delta.text
-
-    async def deltas(self) -> AsyncGenerator[Delta, None]:
-        """Stream all that the first choice has: text, reasoning, tool calls and odds."""
-        feed, count = self.feed, 0
-        try:
-            while await feed.wait_async(count):
-                count += 1
-                yield feed.deltas[count - 1]
-        finally:
-            self.cancel()
-        feed.outcome()
+        async with aclosing(self.events_async()) as events:
+            async for event in events:
+                if isinstance(event, TextDelta) and event.text:
+                    yield event.text
 
     def __await__(self) -> Generator[Any, None, "Reply"]:
         try:
-            yield from self.feed.wait_async(None).__await__()
+            yield from self.output.wait_async().__await__()
         finally:
             self.cancel()
-        self.feed.outcome()
-        return self
+        return self.wait()
 
     def __str__(self) -> str:
         return self.text
 
     def __repr__(self) -> str:
-        return f"<Reply {''.join(delta.text for delta in self.feed.deltas)!r:.60}{'' if self.done else ', running'}>"
+        return f"<Reply {self.output.text_so_far()!r:.60}{'' if self.done else ', running'}>"
+
+    def events(self) -> Generator[Event, None, None]:
+        """Stream the first choice as typed events: text, reasoning and tool calls, then `Usage` and `Finish`."""
+        return self.output.events()
+
+    def events_async(self) -> AsyncGenerator[Event, None]:
+        """`events`, for `async for`."""
+        return self.output.events_async()
+
+    async def deltas(self) -> AsyncGenerator[Delta, None]:
+        """Stream the first choice as records with the fields `text`, `reasoning`, `calls` and `logprobs`."""
+        async with aclosing(self.events_async()) as events:
+            async for event in events:
+                match event:
+                    case TextDelta(text, logprobs):
+                        yield Delta(text, logprobs=list(logprobs))
+                    case ReasoningDelta(text):
+                        yield Delta(reasoning=text)
+                    case ToolCallStart(index, id, name):
+                        yield Delta(calls=[CallPiece(index, "", id, name)])
+                    case ToolCallArguments(index, text):
+                        yield Delta(calls=[CallPiece(index, text)])
 
     def cancel(self) -> None:
-        """Stop writing, and keep what there is. Does nothing once the reply is done."""
-        self.feed.cancel()
+        """Stop generating, and keep what there is. Does nothing once the reply is done."""
+        self.output.cancel()
 
     def wait(self) -> "Reply":
-        self.feed.outcome()
+        """Wait for the end, and return this reply. Raises what made it fail."""
+        self.output.result()
         return self
 
     @property
     def done(self) -> bool:
-        return self.feed.result is not None
+        """Whether it has ended. Does not wait."""
+        return self.output.is_done
 
     @property
     def recalled(self) -> list[int]:
         """The indices of the messages that recall brought back. Waits only for the replies ahead of this one."""
-        self.feed.wait_for_start()
-        return self.feed.recalled
+        self.output.wait_for_start()
+        return self._recalled
+
+    @recalled.setter
+    def recalled(self, indices: list[int]) -> None:
+        self._recalled = indices
 
     @property
     def choices(self) -> list[Choice]:
         """One for each of `n`; under `beams`, best first. The other properties speak of the first."""
-        return self.feed.outcome().choices
+        return self.output.result().choices
 
     @property
     def text(self) -> str:
+        """The reply, without its prompt, reasoning, tool calls or stop string."""
         return self.choices[0].text
 
     @property
     def reasoning(self) -> str | None:
+        """The reasoning block of a chat reply, if it has one."""
         return self.choices[0].reasoning
 
     @property
     def tool_calls(self) -> list[dict[str, Any]]:
+        """In OpenAI's form."""
         return self.choices[0].tool_calls or []
 
     @property
     def tokens(self) -> list[int]:
+        """The ids that were sampled, without the end token."""
         return self.choices[0].tokens
 
     @property
     def finish_reason(self) -> FinishReason:
+        """Why it ended: "stop", "length", "cancelled" or "transform"."""
         return self.choices[0].finish_reason
 
     @property
     def logprobs(self) -> list[TokenReport] | None:
+        """One report for each token, if `logprobs` was given."""
         return self.choices[0].logprobs
 
     @property
     def usage(self) -> Usage:
-        outcome = self.feed.outcome()
-        written = sum(len(choice.tokens) for choice in outcome.choices)
-        return Usage(self.feed.prompt_tokens, written, outcome.cached, outcome.window.dropped)
+        """How many tokens were read, generated, reused and left out."""
+        return self.output.usage()

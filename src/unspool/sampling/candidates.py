@@ -1,4 +1,4 @@
-"""The tokens still in the running, with the array work that stages share."""
+"""The candidate tokens that stages pass on, with the array operations that they share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +24,7 @@ class Candidates:
     def __init__(self, logits: Floats, ids: Ids | None = None) -> None:
         """Without `ids`, `logits` covers the whole vocabulary."""
         self.logits = logits
+        """One for each id."""
         self._ids = ids
         self._best: float | None = None
         self._weights: Floats | None = None
@@ -34,6 +35,7 @@ class Candidates:
 
     @property
     def ids(self) -> Ids:
+        """The token ids, in rising order."""
         return np.arange(len(self.logits)) if self._ids is None else self._ids
 
     @property
@@ -66,6 +68,7 @@ class Candidates:
 
     @property
     def probs(self) -> Floats:
+        """The softmax of the logits."""
         probs: Floats = self.weights / self.weights.sum()
         return probs
 
@@ -86,10 +89,12 @@ class Candidates:
         return int(np.count_nonzero(self.logits > -np.inf))
 
     def logit_of(self, token: int) -> float:
+        """Minus infinity if it is no candidate."""
         index, _ = self._find(np.array([token]))
         return float(self.logits[index[0]]) if len(index) else -np.inf
 
     def probability_of(self, token: int) -> float:
+        """Its share of the softmax."""
         return float(np.exp(self.logit_of(token) - self.log_total))
 
     def with_logits(self, logits: ArrayLike) -> "Candidates":
@@ -105,6 +110,7 @@ class Candidates:
         return Candidates(self.logits[index], index if self._ids is None else self._ids[index])
 
     def unmasked(self) -> "Candidates":
+        """Only those with a finite logit."""
         return self.keep(self.logits > -np.inf)
 
     def top(self, k: int) -> "Candidates":
@@ -155,6 +161,7 @@ class Candidates:
         return self.change(tokens, lambda logits, present: logits + (each[present] if each.ndim else each))
 
     def without(self, tokens: ArrayLike) -> "Candidates":
+        """The same candidates, with these tokens masked."""
         return self.change(tokens, lambda logits, present: -np.inf)
 
     def spread(self, values: Floats, size: int, elsewhere: float) -> Floats:

@@ -59,6 +59,7 @@ class Stage(Checked):
 
     @property
     def name(self) -> str:
+        """What reports and errors call it."""
         return type(self).__name__
 
     @property
@@ -71,6 +72,7 @@ class Stage(Checked):
         """Raise `OptionError` if this stage cannot work with this vocabulary. Called before a request starts."""
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
+        """The candidates for the next stage."""
         raise NotImplementedError(f"{self.name} must define apply(candidates, step).")
 
     def initial(self) -> Any:

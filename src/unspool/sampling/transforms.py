@@ -49,6 +49,7 @@ class MinTokens:
     prompt_length: int = 0
 
     def for_reply(self, prompt_length: int, end_tokens: frozenset[int]) -> "MinTokens":
+        """The transform for one reply. Called when that starts."""
         return replace(self, prompt_length=prompt_length, end_tokens=self.end_tokens | end_tokens)
 
     def __call__(self, input_ids: Ids, next_probs: Floats, next_token: int) -> int | Action:

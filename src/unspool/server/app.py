@@ -9,14 +9,14 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 import unspool
+from unspool._utils.discovery import submodules
 from unspool.api.model import Model
 from unspool.chat.storage.store import Store
 from unspool.errors import UnspoolError
 from unspool.sampling import Sampler
-from unspool.server.guard import AccessControl
-from unspool.server.limits import APIError
-from unspool.server.protocols.openai import routes as api
-from unspool.server.service import Service, api_error
+from unspool.server.access import AccessControl
+from unspool.server.errors import APIError, api_error
+from unspool.server.service import Service
 from unspool.server.web import routes
 
 _MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -28,7 +28,7 @@ _PAGE_HEADERS = {
 }
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, UnspoolError):
         error = api_error(error)
     elif isinstance(error, HTTPException):
@@ -52,10 +52,11 @@ def create_app(
     """An ASGI application. Without a `store`, the page's chats last as long as it does."""
     app = FastAPI(title="Unspool", version=unspool.__version__, docs_url=None, redoc_url=None, redirect_slashes=False)
     service = Service(model, presets or {}, queue)
-    app.include_router(api.router(service))
+    for protocol in submodules("unspool.server.protocols"):
+        app.include_router(protocol.router(service))
     app.include_router(routes.router(service, store or Store(":memory:")))
     for kind in (APIError, UnspoolError, HTTPException, RequestValidationError):
-        app.add_exception_handler(kind, _refuse)
+        app.add_exception_handler(kind, _error_response)
     # Read now, so that no request ever opens a file.
     static = {
         path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])

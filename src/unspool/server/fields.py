@@ -1,11 +1,9 @@
-"""A request's fields: OpenAI's, and one for each declared option. They give the OpenAPI document too."""
+"""The declared options as request fields: their checks, and their place in the OpenAPI document."""
 
 import json
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, TypeVar
-
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, ValidationError
+from typing import Any
 
 from unspool.config.aliases import ALIASES
 from unspool.config.params import Param
@@ -14,83 +12,10 @@ from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.server import limits
-from unspool.server.limits import APIError
+from unspool.server.body import Body, parse_json
+from unspool.server.errors import APIError
 
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="allow")
-
-
-class StreamOptions(Body):
-    include_usage: StrictBool | None = None
-
-
-class Generating(Body):
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
-    stream: StrictBool | None = None
-    stream_options: StreamOptions | None = None
-    preset: str | None = Field(None, description="The name of a preset that the server was started with.")
-
-
-class Completion(Generating):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]] | None = None
-    logprobs: StrictInt | StrictBool | None = Field(None, description="How many alternatives to report.")
-    echo: StrictBool | None = None
-
-
-class ResponseFormat(Body):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: dict[str, Any] | None = None
-
-
-class ChatCompletion(Generating):
-    messages: list[dict[str, Any]] = Field(
-        min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
-    )
-    logprobs: StrictBool | None = None
-    top_logprobs: StrictInt | None = Field(None, ge=0, le=limits.ALTERNATIVES)
-    response_format: ResponseFormat | None = None
-    tools: list[dict[str, Any]] | None = None
-    tool_choice: str | dict[str, Any] | None = None
-    reasoning_effort: str | None = Field(None, description='For the template; "none" turns thinking off.')
-    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Also accepted as template_options.")
-    template_options: dict[str, Any] | None = None
-
-
-class Tokenize(Body):
-    content: str | None = None
-    prompt: str | None = Field(None, description="Another name for content.")
-    text: str | None = Field(None, description="Another name for content.")
-    add_special: StrictBool = True
-    parse_special: StrictBool = True
-
-
-class Detokenize(Body):
-    tokens: list[StrictInt]
-
-
-B = TypeVar("B", bound=Body)
-
-# OpenAI's fields that ask for what is not here, each with the values that ask for nothing.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "audio": (), "modalities": (["text"],), "functions": ([],), "function_call": ("none", "auto"), "suffix": ("",),
-    "web_search_options": (), "store": (False,), "moderation": (), "best_of": (0, 1),
-}  # fmt: skip
-_HARMLESS = {
-    "user", "metadata", "service_tier", "safety_identifier", "prediction", "prompt_cache_key", "prompt_cache_options",
-    "prompt_cache_retention",
-}  # fmt: skip
 _JSON_TYPES: dict[type, Any] = {int: "integer", float: "number", bool: "boolean", str: "string", dict: "object"}
-
-
-def validated(kind: type[B], document: dict[str, Any]) -> B:
-    try:
-        return kind.model_validate(document)
-    except ValidationError as error:
-        first = error.errors()[0]
-        param = str(first["loc"][0]) if first["loc"] else None
-        inner = "".join(f"[{part}]" for part in first["loc"][1:] if isinstance(part, int))
-        raise APIError(f"{param or 'The body'}{inner}: {first['msg']}.", param) from None
 
 
 def offered() -> dict[str, Param]:
@@ -101,12 +26,12 @@ def offered() -> dict[str, Param]:
     }
 
 
-def schema_of(kind: type[Body]) -> dict[str, Any]:
-    """For the OpenAPI document, with definitions written in place."""
+def documented(kind: type[Body], *, options: bool = False) -> dict[str, Any]:
+    """A route's `openapi_extra`: its body's schema with definitions written in place, and perhaps the options."""
     schema = kind.model_json_schema()
     definitions, text = schema.pop("$defs", {}), json.dumps(schema)
     schema = json.loads(re.sub(r'\{"\$ref": "#/\$defs/(\w+)"\}', lambda found: json.dumps(definitions[found[1]]), text))
-    for name, declared in offered().items() if issubclass(kind, Generating) else ():
+    for name, declared in offered().items() if options else ():
         described: dict[str, Any] = {"description": declared.help, "type": _JSON_TYPES.get(declared.kind)}
         if declared.kind is tuple:
             described |= {"type": ["string", "array"], "items": {"type": "string"}}
@@ -116,7 +41,7 @@ def schema_of(kind: type[Body]) -> dict[str, Any]:
         schema["properties"].setdefault(
             name, described | {key: value for key, value in bounds.items() if value is not None}
         )
-    return dict(schema)
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
 def options_of(
@@ -128,16 +53,10 @@ def options_of(
     ignored = []
     for field, value in fields.items():
         name = ALIASES.get(field, field)
-        if value is None or field in _HARMLESS:
+        if value is None:
             continue
-        if (
-            field in _UNSUPPORTED
-            and value not in _UNSUPPORTED[field]
-            and not (field == "best_of" and value == fields.get("n"))
-        ):
-            raise APIError(f"{field} is not supported here. Leave it out.", field, code="unsupported_parameter")
         if name not in known or (name == "sampler_order" and isinstance(value, list)):  # KoboldCpp's is a list
-            ignored += [field] * (field not in _UNSUPPORTED)
+            ignored.append(field)
         # Front ends send one setting under several names, and empty values for those not in use.
         elif value not in ("", [], {}) and (name not in options or field in (name, "max_completion_tokens")):
             options[name] = _checked(field, name, known[name], value)
@@ -152,9 +71,7 @@ def options_of(
 
 def _checked(field: str, name: str, declared: Param, value: Any) -> Any:
     if declared.kind is tuple and name in stage_options() and isinstance(value, str) and value.startswith("["):
-        value = limits.parse_body(b'{"list": %b}' % value.encode(errors="replace")).get(
-            "list"
-        )  # as SillyTavern sends it
+        value = parse_json(b'{"list": %b}' % value.encode(errors="replace")).get("list")  # as SillyTavern sends it
     if name == "seed" and isinstance(value, int) and value < -1:  # OpenAI's seeds are signed
         value %= 2**64
     try:

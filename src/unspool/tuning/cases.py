@@ -18,6 +18,8 @@ LABEL = re.compile(r"^[ \t]*([^\W\d][\w'-]*(?: [\w'-]+)?)[:：]", re.MULTILINE)
 
 @dataclass(frozen=True)
 class Case:
+    """A prompt or a list of messages that settings are tried on, with any reference answers."""
+
     prompt: str | None
     messages: list[dict[str, Any]] | None
     references: tuple[str, ...]

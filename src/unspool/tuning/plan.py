@@ -38,13 +38,19 @@ class Plan(Checked):
     together: int = param(8, "Trials that are tried at once, and share what they have in common.", low=1, high=1024)
     language: str | None = param(None, "The cases' language, such as en or ru. Default: detected.", kind=str)
     scorer: str | None = param(
-        None, "BERTScore's encoder: a hub name or a folder. Default: by language.", kind=str, parse=str
+        None,
+        "BERTScore's encoder: a hub name or a folder. Default: by language.",
+        kind=str,
+        parse=str,
+        accepts="StrPath",
     )
     scorer_layer: int | None = param(
         None, "The encoder's layer to use. Default: its best, where known.", kind=int, low=1
     )
     idf: bool = param(False, "Weigh BERTScore's tokens by how few references have them.")
-    judge: str | None = param(None, "The model that rates fluency. Default: the one being tuned.", kind=str, parse=str)
+    judge: str | None = param(
+        None, "The model that rates fluency. Default: the one being tuned.", kind=str, parse=str, accepts="StrPath"
+    )
     storage: str | None = param(None, "A PostgreSQL URL to keep the study at. Default: SQLite in the folder.", kind=str)
     ray: str | None = param(None, "A Ray cluster's address, to spread the trials over.", kind=str)
     endpoint: str | None = param(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, Unpack
 
 from tqdm import tqdm
 
@@ -18,6 +18,7 @@ from unspool.sampling.stage import stage_options
 from unspool.tuning.cases import Case, read_cases
 from unspool.tuning.evaluation.evaluator import EvalConfig
 from unspool.tuning.evaluation.executors import LocalExecutor, RayExecutor
+from unspool.tuning.keywords import TuneOptions
 from unspool.tuning.metrics.scorer import Metric, checked_scoring
 from unspool.tuning.plan import Plan, experiment
 from unspool.tuning.report.html import write_report
@@ -38,19 +39,19 @@ def tune(
     ranges: Ranges | None = None,
     only: Collection[str] | None = None,
     progress: bool = True,
-    **given: Any,
+    **given: Unpack[TuneOptions],
 ) -> Result:
     """Search sampling settings for `cases`, and write best.toml, trials.csv and report.html in `out`.
 
-    `given` holds the run's own options (see `Plan`), any of `load`, and any of `generate`; a stage's keyword
+    `given` holds the run's own options, any of `load`, and any of `generate`; a stage's keyword
     among them is fixed. `ranges` adds settings or changes their ranges, and `only` replaces the usual list.
     The same call goes on with a study that was interrupted.
     """
-    given = request_options.canonical(given)
-    plan = Plan(**{name: given.pop(name) for name in params_of(Plan) if name in given})
-    settings = {name: given.pop(name) for name in params_of(Settings) if name in given}
+    left = request_options.canonical(given)
+    plan = Plan(**{name: left.pop(name) for name in params_of(Plan) if name in left})
+    settings = {name: left.pop(name) for name in params_of(Settings) if name in left}
     Settings(**settings)
-    options = {"max_tokens": _USUAL_LENGTH, **request_options.checked(given)}
+    options = {"max_tokens": _USUAL_LENGTH, **request_options.checked(left)}
     seed = max(0, options.pop("seed", 0))
     if options.get("beams", 1) > 1 or options.get("n", 1) > 1:
         raise OptionError("The tuner draws its own samples. Leave out beams and n, and use samples.")

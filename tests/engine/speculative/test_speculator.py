@@ -6,7 +6,7 @@ from tests.sampling.test_hooks import Counting
 from tests.support import tiny
 from tests.support.fake import FakeBackend, babble, fake_model, last_view, only
 from unspool.api.model import Model
-from unspool.engine.speculative.speculator import StepCosts
+from unspool.engine.speculative.costs import StepCosts
 
 PROMPT = "pack my box with five dozen jugs "
 
@@ -14,7 +14,7 @@ PROMPT = "pack my box with five dozen jugs "
 @pytest.fixture(autouse=True)
 def _steady_costs(monkeypatch):
     """The fake's timings mean nothing, so the usual costs stand."""
-    monkeypatch.setattr(StepCosts, "note", lambda self, width, seconds: setattr(self, "single", 1.0))
+    monkeypatch.setattr(StepCosts, "record", lambda self, width, seconds: setattr(self, "single", 1.0))
 
 
 def echo(tokens, size):

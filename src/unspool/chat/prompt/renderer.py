@@ -12,7 +12,7 @@ from typing import Any
 from unspool._utils.images import Image
 from unspool.backends.base import Media
 from unspool.chat.message import Message
-from unspool.chat.tools.toolbox import ToolSet, for_template
+from unspool.chat.tools.toolset import ToolSet, for_template
 from unspool.frontend.client import EngineClient
 from unspool.text import marks, reasoning
 from unspool.text.template import ChatTemplate, Entry
@@ -27,7 +27,8 @@ class RenderedPrompt:
     """By message, the token where its content starts. A template may leave a message out."""
     ends: dict[int, int]
     """By message, a token no later than where its content ends."""
-    opening: str
+    reasoning_opening: str
+    """The opening tag of a reasoning block that the template has begun, or ""."""
     media: list[Media]
 
     def without(self, messages: range) -> "RenderedPrompt":
@@ -46,14 +47,14 @@ class RenderedPrompt:
         tokens = self.tokens[:start] + self.tokens[start + count :]
         return replace(self, tokens=tokens, starts=moved(self.starts), ends=moved(self.ends))
 
-    def after_one_more(self, tokens: list[int]) -> "RenderedPrompt":
-        """The same layout in `tokens`, which have a start token in front."""
+    def after_bos(self, tokens: list[int]) -> "RenderedPrompt":
+        """The same prompt as `tokens`, which have a BOS token in front."""
         starts, ends = ({index: at + 1 for index, at in places.items()} for places in (self.starts, self.ends))
         return replace(self, tokens=tokens, starts=starts, ends=ends)
 
 
 class PromptRenderer:
-    """Lays out one conversation, and remembers the pieces of the last layout."""
+    """Renders and tokenizes one conversation. It caches the tokenized pieces of its last prompt."""
 
     def __init__(
         self,
@@ -67,8 +68,9 @@ class PromptRenderer:
         self.template = template or client.template
         self.options = self.template.guard({**options, **(tools.variables if tools else {})})
         self._tools = tools
-        self._client = client
-        self._tokenizer = client.tokenizer
+        self._prepare_image = client.prepare_image
+        self.info = client.info
+        self.tokenizer = client.tokenizer
         self._media: dict[Image, Media] = {}
         self._merge = merge
         self._known: dict[tuple[str, str], list[int]] = {}
@@ -76,7 +78,7 @@ class PromptRenderer:
     def render(self, messages: Sequence[Message], *, continuing: bool = False) -> RenderedPrompt:
         """End with the template's prompt for a reply; or, if `continuing`, within the last message."""
         pictures = [image for message in messages for image in message.images]
-        self._media = {image: self._media.get(image) or self._client.prepare_image(image) for image in pictures}
+        self._media = {image: self._media.get(image) or self._prepare_image(image) for image in pictures}
         images = [self._media[image] for image in pictures]
         entries = self._entries(messages)
         # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
@@ -98,7 +100,7 @@ class PromptRenderer:
             key = (text[max(0, start - _LEAD) : start], text[start:end])
             if marks.SPLITS.search(key[1]):
                 return self._encode_marked(key[1], key[0], images)
-            self._known[key] = known[key] if key in known else self._tokenizer.encode(key[1], key[0])
+            self._known[key] = known[key] if key in known else self.tokenizer.encode(key[1], key[0])
             return self._known[key]
 
         order = sorted(spans, key=spans.__getitem__)
@@ -110,8 +112,8 @@ class PromptRenderer:
         starts, ends = {}, {}
         for index, start, end in zip(order, edges, [*edges[1:], len(text)], strict=False):
             starts[index] = len(tokens)
-            drawn, length = self._as_drawn(messages[index].tokens, text[start : min(end, spans[index][1] + _LEAD)])
-            tokens += drawn
+            sampled, length = self._as_sampled(messages[index].tokens, text[start : min(end, spans[index][1] + _LEAD)])
+            tokens += sampled
             tokens += encode(start + length, end)
             ends[index] = len(tokens) - len(encode(spans[index][1], end)) - 1
         return RenderedPrompt(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]), images)
@@ -131,29 +133,29 @@ class PromptRenderer:
         tokens: list[int] = []
         pieces = marks.SPLITS.split(text)
         for piece, image in zip(pieces[::2], [*pieces[1::2], None], strict=True):
-            tokens += self._tokenizer.encode(piece, after)
+            tokens += self.tokenizer.encode(piece, after)
             tokens += images[int(image)].tokens if image is not None else []
             after = piece or after
         return tokens
 
-    def _as_drawn(self, drawn: Sequence[int], text: str) -> tuple[list[int], int]:
-        """As many of the drawn ids as spell the start of `text`, and how many characters they cover."""
-        if not drawn:
+    def _as_sampled(self, sampled: Sequence[int], text: str) -> tuple[list[int], int]:
+        """As many of the sampled ids as spell the start of `text`, and how many characters they cover."""
+        if not sampled:
             return [], 0
-        # A reply is stored without its leading whitespace, but the cells have it.
-        opening = self._tokenizer.decode(drawn[:4])
+        # A reply is stored without its leading whitespace, but the KV cache has it.
+        opening = self.tokenizer.decode(sampled[:4])
         lead = opening[: len(opening) - len(opening.lstrip())]
         added = 0 if text.startswith(lead) else len(lead) + len(text.lstrip()) - len(text)
         data, at, count, covered = (text if text.startswith(lead) else lead + text.lstrip()).encode(), 0, 0, 0
-        for index, token in enumerate(drawn, 1):
-            piece = self._tokenizer.piece(token)
-            if token in self._tokenizer.control_ids or not data.startswith(piece, at):
+        for index, token in enumerate(sampled, 1):
+            piece = self.tokenizer.piece(token)
+            if token in self.tokenizer.control_ids or not data.startswith(piece, at):
                 break
             at += len(piece)
             if at == len(data) or data[at] & 0xC0 != 0x80:  # not within a character
                 count, covered = index, at
         length = len(data[:covered].decode())
-        return (list(drawn[:count]), length - added) if length > len(lead) else ([], 0)
+        return (list(sampled[:count]), length - added) if length > len(lead) else ([], 0)
 
 
 def _widen(text: str, start: int, content: str, floor: int) -> int:

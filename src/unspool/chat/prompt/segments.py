@@ -1,4 +1,4 @@
-"""Divide a layout into the parts of a window.
+"""Divide a rendered prompt into the window's segments: the pinned ones, and the turns that may be evicted.
 
 A turn runs from the start of a user's text to the start of the next one, so it ends with the markers that open
 that next turn. Whichever turns leave, what stays is what the template would have written.
@@ -31,39 +31,39 @@ class SegmentedPrompt:
     """Those that may leave, oldest first."""
 
 
-def divide(layout: RenderedPrompt, messages: Sequence[Message], keep: int, *, continuing: bool) -> SegmentedPrompt:
-    starts = layout.starts
+def divide(rendered: RenderedPrompt, messages: Sequence[Message], keep: int, *, continuing: bool) -> SegmentedPrompt:
+    starts = rendered.starts
     users = sorted(index for index in starts if messages[index].role == "user")
-    end = starts.get(len(messages) - 1, len(layout.tokens)) if continuing else len(layout.tokens)
+    end = starts.get(len(messages) - 1, len(rendered.tokens)) if continuing else len(rendered.tokens)
     edges = [starts[index] for index in users]
     if not edges or edges != sorted(edges):
-        return SegmentedPrompt(layout.tokens, Window((Segment(end, pinned=True),)), [])
+        return SegmentedPrompt(rendered.tokens, Window((Segment(end, pinned=True),)), [])
     # Some templates write the system prompt just before the newest message.
     edges[-1] = min([edges[-1], *(starts[i] for i in range(users[0]) if starts.get(i, 0) > edges[-2:][0])])
-    parts, turns = [Segment(edges[0], pinned=True)], []
+    segments, turns = [Segment(edges[0], pinned=True)], []
     for first, after, start, stop in zip(users, users[1:], edges, edges[1:], strict=False):
         pinned = keep < 0 or (keep > SINKS and start < keep) or any(m.pinned for m in messages[first:after])
-        parts.append(Segment(stop - start, pinned))
+        segments.append(Segment(stop - start, pinned))
         if not pinned:
             turns.append(TurnSpan(range(first, after), stop - start))
-    return SegmentedPrompt(layout.tokens, Window((*parts, Segment(end - edges[-1], pinned=True))), turns)
+    return SegmentedPrompt(rendered.tokens, Window((*segments, Segment(end - edges[-1], pinned=True))), turns)
 
 
 def shorten_newest(
-    division: SegmentedPrompt,
-    layout: RenderedPrompt,
+    split: SegmentedPrompt,
+    rendered: RenderedPrompt,
     messages: Sequence[Message],
     options: Options,
     context: int,
     tokenizer: Tokenizer,
 ) -> SegmentedPrompt:
     """If the newest turn leaves no room for a reply, cut the middle out of its longest messages."""
-    window, tokens = division.window, division.tokens
-    *earlier, newest = window.parts
+    window, tokens = split.window, split.tokens
+    *earlier, newest = window.segments
     end = window.tail_start
     bodies = [
-        _text_only(tokens, start, layout.ends[index])
-        for index, start in layout.starts.items()
+        _text_only(tokens, start, rendered.ends[index])
+        for index, start in rendered.starts.items()
         if end - newest.length <= start < end and (messages[index].role != "system" or index > 0)
     ]
     length = sum(map(len, bodies))
@@ -72,7 +72,7 @@ def shorten_newest(
     asked = options.max_tokens if options.max_tokens != -1 else None
     allowed = fit_message(length, fixed, context, asked)
     if allowed == length:
-        return division
+        return split
     elision = tokenizer.encode(_ELISION, after="a")
     tokens, removed = tokens.copy(), 0
     for body, share in sorted(_shares(bodies, allowed), key=lambda pair: -pair[0].start):
@@ -84,9 +84,9 @@ def shorten_newest(
             stop += 1
         tokens[start:stop] = mark
         removed += stop - start
-    newest = Segment(newest.length - len(division.tokens) + len(tokens), pinned=True)
+    newest = Segment(newest.length - len(split.tokens) + len(tokens), pinned=True)
     return SegmentedPrompt(
-        tokens, replace(window, parts=(*earlier, newest), dropped=window.dropped + removed), division.turns
+        tokens, replace(window, segments=(*earlier, newest), dropped=window.dropped + removed), split.turns
     )
 
 

@@ -1,7 +1,5 @@
 """A room's characters: from Python values, from a TOML cast, or from Character Card V2 and V3 files."""
 
-import base64
-import io
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -11,19 +9,11 @@ from typing import Any
 
 from unspool._utils import files
 from unspool.chat.message import checked_text
+from unspool.chat.room.cards import read_card
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
 
-_PNG = b"\x89PNG\r\n\x1a\n"
 _PLACEHOLDER = re.compile(r"\{\{(char|user)\}\}|<(bot|char|user)>", re.IGNORECASE)
-_CARD_FIELDS = {
-    "system_prompt": "{}",
-    "description": "{}",
-    "personality": "{{{{char}}}}'s personality: {}",
-    "scenario": "Scenario: {}",
-    "mes_example": "Examples of how {{{{char}}}} talks:\n{}",
-    "post_history_instructions": "{}",
-}
 _TOML_HINTS = {
     "twice|overwrite": ". Give each character its own name.",
     "table declaration|character for a key": '. Put quotes around a name with spaces or accents: [characters."Zoë"].',
@@ -43,6 +33,8 @@ def fill(text: str, character: str, user: str) -> str:
 
 @dataclass(frozen=True)
 class Character:
+    """A speaker in a room that the model plays."""
+
     name: str
     description: str = ""
     greeting: str = ""
@@ -59,29 +51,7 @@ class Character:
     @classmethod
     def load(cls, path: files.StrPath) -> "Character":
         """Read a Character Card, as JSON or inside a PNG picture. Its lorebook is not used."""
-        data = files.read_bytes(path)
-        card = files.parse_json(
-            files.decode(_embedded(data, path) if data.startswith(_PNG) else data, str(path)), str(path)
-        )
-        card = card.get("data", card) if isinstance(card, dict) else None
-        if not isinstance(card, dict) or not card.get("name"):
-            raise InputError(f"{path} is not a Character Card: it has no name. Export it as a V2 or V3 card.")
-        texts = {key: checked_text(card.get(key) or "", f"{path}: {key}") for key in (*_CARD_FIELDS, "first_mes")}
-        texts = {key: re.sub(r"(?i)<START>\s*|\{\{original\}\}", "", text).strip() for key, text in texts.items()}
-        description = "\n\n".join(form.format(texts[key]) for key, form in _CARD_FIELDS.items() if texts[key])
-        return cls(card.get("nickname") or card["name"], description, texts["first_mes"])
-
-
-def _embedded(png: bytes, path: files.StrPath) -> bytes:
-    from PIL import PngImagePlugin
-
-    try:
-        chunks = {key.lower(): text for key, text in PngImagePlugin.PngImageFile(io.BytesIO(png)).text.items()}
-        return base64.b64decode(chunks.get("ccv3") or chunks["chara"])
-    except KeyError:
-        raise InputError(f"{path} is a picture with no Character Card in it. Image editors often drop it.") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise InputError(f"{path} is a damaged picture or card ({error}). Fetch it again.") from None
+        return cls(*read_card(path))
 
 
 def parse_cast(given: Any, folder: Path | None = None) -> list[Character]:

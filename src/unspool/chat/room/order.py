@@ -11,7 +11,7 @@ from unspool.chat.message import Message
 
 @dataclass(frozen=True)
 class SpeakerContext:
-    """What a rule may know."""
+    """What a rule for the next speaker may know."""
 
     names: Sequence[str]
     last_speaker: str | None

@@ -4,21 +4,23 @@ import random
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Unpack
 
-from unspool.chat.conversation import Conversation, TurnRequest
+from unspool.chat.conversation import Conversation, Preparation
 from unspool.chat.message import Message, checked_text
-from unspool.chat.prompt.planner import View
+from unspool.chat.planning import Perspective, TurnRequest
+from unspool.chat.prompt.planner import Indexed
 from unspool.chat.prompt.renderer import PromptRenderer
-from unspool.chat.queue import Preparation
+from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.room.cast import Character, checked_name, fill
 from unspool.chat.room.order import ORDERS, SpeakerContext
 from unspool.chat.storage import saved
-from unspool.engine.jobs.branch import Choice
 from unspool.errors import ContextOverflow, InputError, OptionError, suggest
-from unspool.frontend.client import EngineClient, Prompt
+from unspool.frontend.client import EngineClient
+from unspool.frontend.keywords import GenerateOptions
 from unspool.frontend.options import Options
 from unspool.frontend.reply import Reply
+from unspool.frontend.request import Prompt
 from unspool.sampling.draw import hash64
 from unspool.text.template import PLACEHOLDER_TEXT, ChatTemplate, quote_labels
 
@@ -28,12 +30,12 @@ Order = str | Callable[[list[dict[str, Any]], list[str]], str]
 _RECENT = 100  # messages that a user's order sees
 _PREPARED = 4  # characters
 _SCRIPT = "{% for message in messages %}{{ message.content | trim }}\n{% endfor %}"
-_LISTENER = ""  # the view that sees the room as a plain script, to judge who speaks next
+_LISTENER = ""  # the speaker who sees the room as a plain script, to score who speaks next
 _FIXED = -2  # the index of the system prompt, which is no line of the history
 
 
 class Room(Conversation):
-    """Made by `Model.room`. Its messages carry a `name`; a character's have the role "assistant"."""
+    """A group chat. Made by `Model.room`. Its messages carry a `name`; a character's have the role "assistant"."""
 
     def __init__(
         self,
@@ -59,20 +61,21 @@ class Room(Conversation):
         self._labels = list(
             dict.fromkeys([*self._characters, self.user, *(checked_name(line.name) for line in history)])
         )
-        self._views[_LISTENER] = View(client, PromptRenderer(client, {}, ChatTemplate(_SCRIPT, client.tokenizer)))
+        self._windows = {name: ChatWindow() for name in (_LISTENER, *self._characters)}
+        self._renderers[_LISTENER] = PromptRenderer(client, {}, ChatTemplate(_SCRIPT, client.tokenizer))
         for name in self._characters:
             as_transcript = {"assistant": name, "labelled": True} if client.template.labels else {}
             options = {**settings.get("template_options", {}), **as_transcript}
-            self._views[name] = View(client, PromptRenderer(client, options, merge=True))
+            self._renderers[name] = PromptRenderer(client, options, merge=True)
             try:
-                self._plan(self._views[name], TurnRequest(0, speaker=name), client.options({"overflow": "slide"}))
+                self._plan(TurnRequest(0, speaker=name), client.options({"overflow": "slide"}), recall=False)
             except ContextOverflow as error:
                 raise ContextOverflow(f"{name}'s description is too long. {error}") from None
         self._speaker = cast[0].name
 
     @property
     def names(self) -> list[str]:
-        """The characters'."""
+        """The characters' names."""
         return list(self._characters)
 
     def say(self, name: str, text: str) -> None:
@@ -85,14 +88,14 @@ class Room(Conversation):
             self._labels = list(dict.fromkeys([*self._labels, name]))
             self._replace(len(self._history), [line])
 
-    def next(self, speaker: str | None = None, **options: Any) -> Reply:
+    def next(self, speaker: str | None = None, **options: Unpack[GenerateOptions]) -> Reply:
         """Start the next line: by `speaker`, or by whom the room's order picks. Waits for a running reply."""
         with self._queue.settled():
             name = self._known(self._pick() if speaker is None else speaker)
             return self._take_turn(lambda: TurnRequest(len(self._history), speaker=name), options)
 
     def prepare(self, text: str = "") -> Preparation:
-        """Let the characters catch up while the engine is idle, on the user's line too, as far as it is typed."""
+        """Prefill the characters' prompts while the engine is idle, with the user's line as far as it is typed."""
         typed = [Message("user", checked_text(text, "A line"), extra={"name": self.user})] if text.strip() else []
 
         def turns() -> list[TurnRequest]:
@@ -102,7 +105,7 @@ class Room(Conversation):
 
         return self._prepare(turns)
 
-    def regenerate(self, **options: Any) -> Reply:
+    def regenerate(self, **options: Unpack[GenerateOptions]) -> Reply:
         """Let the character who spoke last say something else."""
         with self._queue.settled():
             if not self._history or self._history[-1].role != "assistant":
@@ -111,7 +114,7 @@ class Room(Conversation):
             turn = TurnRequest(len(self._history) - 1, speaker=self._speaker_of(self._history[-1]))
             return self._take_turn(lambda: turn, options)
 
-    def continue_reply(self, **options: Any) -> Reply:
+    def continue_reply(self, **options: Unpack[GenerateOptions]) -> Reply:
         """Let the last line go on. Waits for a running reply, so that the speaker is known."""
         with self._queue.settled():
             return super().continue_reply(**options)
@@ -136,21 +139,19 @@ class Room(Conversation):
         if callable(self._order):
             return self._order([line.as_dict() for line in history[-_RECENT:]], self.names)
         last = next((line.name for line in reversed(history) if line.name in self._characters), None)
-        chance = random.Random(hash64(self._seed, len(history)))
+        rng = random.Random(hash64(self._seed, len(history)))
         return ORDERS[self._order](
-            SpeakerContext(self.names, last, history[-1] if history else None, chance, self._odds)
+            SpeakerContext(self.names, last, history[-1] if history else None, rng, self._name_logprobs)
         )
 
-    def _odds(self, names: Sequence[str]) -> list[float]:
-        client, view, odds = self._client, self._views[_LISTENER], []
+    def _name_logprobs(self, names: Sequence[str]) -> list[float]:
+        client, turn, totals = self._client, TurnRequest(len(self._history), speaker=_LISTENER), []
         for name in names:
-            plan = self._plan(
-                view, TurnRequest(len(self._history), speaker=_LISTENER), client.options({"overflow": "slide"})
-            )
+            plan = self._plan(turn, client.options({"overflow": "slide"}), recall=False)
             logprobs, window = client.score(plan.prompt, client.tokenizer.encode_text(f"{name}:", after="\n"))
-            view.commit(plan, window, 0)
-            odds.append(sum(logprobs))
-        return odds
+            self._windows[_LISTENER] = plan.window_after(window, 0)
+            totals.append(sum(logprobs))
+        return totals
 
     def _introduction(self, speaker: str) -> str:
         if speaker == _LISTENER:
@@ -160,9 +161,12 @@ class Room(Conversation):
         texts = (self._characters[speaker].description, self._scenario)
         return "\n\n".join([*(fill(text, speaker, self.user) for text in texts if text), manner])
 
-    def _cast(
-        self, speaker: str, messages: list[tuple[int, Message]], *, continuing: bool
-    ) -> list[tuple[int, Message]]:
+    def _perspective(self, speaker: str) -> Perspective:
+        return Perspective(self._renderers[speaker], self._present)
+
+    def _present(self, messages: Indexed, turn: TurnRequest) -> Indexed:
+        """A speaker sees its own lines as the assistant's, and the others' as the user's, under their names."""
+        speaker = turn.speaker
         seen = [(_FIXED, Message("system", self._introduction(speaker)))]
         for at, line in messages:
             if line.name != speaker:
@@ -172,12 +176,12 @@ class Room(Conversation):
             if seen[-1][1].role != "user":
                 seen.append((at, Message("user", PLACEHOLDER_TEXT)))
             seen.append((at, replace(line, content=quote_labels(line.content, self._labels), extra=None)))
-        if seen[-1][1].role != "user" and not continuing and speaker != _LISTENER:
+        if seen[-1][1].role != "user" and not turn.continuing and speaker != _LISTENER:
             seen.append((_FIXED, Message("user", PLACEHOLDER_TEXT)))
         return seen
 
     def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
-        """A reply cannot open with a label or echo the stand-in turn, and ends where one follows."""
+        """A reply cannot open with a label or echo the placeholder turn, and ends where one follows."""
         labels = [form for name in self._labels for form in (f"{name}:", f"**{name}:", f"**{name}**:")]
         stop = [gap + label for label in labels for gap in ("\n\n", "\n", " ")]
         return replace(
@@ -186,15 +190,7 @@ class Room(Conversation):
             banned_first=() if turn.continuing else (*labels, PLACEHOLDER_TEXT),
         )
 
-    def _answer(self, turn: TurnRequest, choice: Choice) -> Message:
-        return replace(super()._answer(turn, choice), extra={"name": turn.speaker})
-
-    def _speaker_of(self, message: Message) -> str:
-        return message.name if message.name in self._characters else ""
-
-    def _options(self, turn: TurnRequest | None, given: Mapping[str, Any]) -> Options:
-        if turn is None:
-            return super()._options(turn, given)
+    def _options(self, turn: TurnRequest, given: Mapping[str, Any]) -> Options:
         own = self._characters[turn.speaker].options
         # With the same noise in every line, characters would echo each other.
         seed = hash64(own.get("seed", self._seed), turn.kept, self._retries) >> 33

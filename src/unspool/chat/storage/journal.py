@@ -1,8 +1,9 @@
 """Keep one conversation's row in the store up to date."""
 
+import threading
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from unspool.chat.message import Message
@@ -20,6 +21,12 @@ class Journal:
     """How many leading messages are in the store as they are in the history."""
     behind: bool = False
     """Whether the last write failed."""
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def is_current(self) -> bool:
+        """Whether no one else has written to the row."""
+        with self._lock:
+            return self.id is None or self.store.summary(self.id).revision == self.revision
 
     def write(
         self, settings: dict[str, Any], history: Sequence[Message], start: int, pending: Sequence[Message] = ()
@@ -28,9 +35,12 @@ class Journal:
 
         A failure is a warning, since the reply is worth more than its copy. The next write catches up.
         """
-        self.stored = min(self.stored, start)
-        if self.id is None and all(message.role == "system" for message in [*history[-1:], *pending]):
-            return
+        with self._lock:
+            self.stored = min(self.stored, start)
+            if self.id is not None or any(message.role != "system" for message in [*history[-1:], *pending]):
+                self._write(settings, history, pending)
+
+    def _write(self, settings: dict[str, Any], history: Sequence[Message], pending: Sequence[Message]) -> None:
         try:
             chat = self.store.write(
                 self.id, self.revision, self.model, settings, self.stored, [*history[self.stored :], *pending]

@@ -1,4 +1,4 @@
-"""What a snapshot holds: each view's place in the history, the drawn ids in view, and the cells."""
+"""What a snapshot holds: each speaker's window, the sampled ids of the replies in it, and its KV cache."""
 
 from array import array
 from collections.abc import Mapping
@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from unspool.chat.memory.recall import Recalled
 from unspool.chat.message import Message
-from unspool.chat.prompt.planner import View
+from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.storage import saved, snapshots
 from unspool.engine.core import EngineCore
+from unspool.engine.kv_cache.slot import CacheScope
 from unspool.frontend.client import EngineClient
 
 
@@ -19,20 +20,24 @@ def _key(client: EngineClient, history: list[Message], settings: Mapping[str, ob
 
 
 def take(
-    label: str, client: EngineClient, history: list[Message], views: Mapping[str, View], settings: Mapping[str, object]
+    label: str,
+    client: EngineClient,
+    history: list[Message],
+    windows: Mapping[str, ChatWindow],
+    settings: Mapping[str, object],
 ) -> None:
     if not client.info.identity:
         return
-    exported = client.engine.call(lambda core: {name: core.cache.export(view.owner) for name, view in views.items()})
+    exported = client.engine.call(lambda core: {name: core.cache.export(w.scope) for name, w in windows.items()})
     slots = {name: slot for name, slot in exported.items() if slot}
     header = {
         name: {
-            "place": [view.indices, view.seen, view.dropped, view.used, view.stand_in],
-            "recalled": list(view.recalled.items()),
-            "drawn": [(at, list(history[at].tokens)) for at in view.visible(len(history)) if history[at].tokens],
-            "slot": [slots[name].tokens, slots[name].exact],
+            "place": [list(w.indices), w.num_seen, w.dropped_tokens, w.used_tokens, w.placeholder_length],
+            "recalled": list(w.recalled.items()),
+            "drawn": [(at, list(history[at].tokens)) for at in w.visible(len(history)) if history[at].tokens],
+            "slot": [slots[name].tokens, slots[name].num_exact],
         }
-        for name, view in views.items()
+        for name, w in windows.items()
         if name in slots
     }
     if header:
@@ -40,22 +45,22 @@ def take(
 
 
 def restore(
-    client: EngineClient, history: list[Message], views: Mapping[str, View], settings: Mapping[str, object]
-) -> None:
+    client: EngineClient, history: list[Message], settings: Mapping[str, object]
+) -> tuple[list[Message], dict[str, ChatWindow]]:
+    """Hand a snapshot's KV cache to the engine. Returns the history with its sampled ids, and the speakers' windows."""
     found = snapshots.read(_key(client, history, settings)) if client.info.identity else None
     if found is None:
-        return
-    header, states = found
+        return history, {}
+    (header, states), history, windows = found, history.copy(), {}
     for name, entry in header.items():
-        view = views[name]
-        view.reset()
-        view.indices, view.seen, view.dropped, view.used, view.stand_in = entry["place"]
-        view.recalled = {at: Recalled(text, tuple(indices)) for at, (text, indices) in entry["recalled"]}
+        recalled = {at: Recalled(text, tuple(indices)) for at, (text, indices) in entry["recalled"]}
+        windows[name] = replace(ChatWindow(CacheScope(), *entry["place"]), recalled=recalled)
         for at, tokens in entry["drawn"]:
             history[at] = replace(history[at], tokens=array("i", tokens))
 
-    def park(core: EngineCore) -> None:
+    def add_slots(core: EngineCore) -> None:
         for (name, entry), state in zip(header.items(), states, strict=True):
-            core.cache.adopt(views[name].owner, *entry["slot"], state=state)
+            core.cache.add_swapped(windows[name].scope, *entry["slot"], state=state)
 
-    client.engine.call(park)
+    client.engine.call(add_slots)
+    return history, windows

@@ -1,4 +1,4 @@
-"""Cells on disk, so that a conversation resumes without evaluating its window. Only a cache: any fault is a miss."""
+"""KV cache snapshots on disk, so that a conversation resumes without a prefill. Only a cache: any fault is a miss."""
 
 import hashlib
 import json

@@ -48,6 +48,8 @@ class Summary:
 
 
 class Store:
+    """A SQLite database of chats and rooms. Any number of threads and processes may share one."""
+
     def __init__(self, path: files.StrPath | None = None) -> None:
         """By default, the store that the terminal uses. ":memory:" keeps nothing."""
         self.path = Path(path) if path == ":memory:" else files.located(path or files.home() / "chats.sqlite3")
@@ -73,20 +75,23 @@ class Store:
         self.close()
 
     def close(self) -> None:
+        """Close the database."""
         with self._lock:
             self._db.close()
 
     def summaries(self, kind: str | None = None, limit: int = -1) -> list[Summary]:
-        """Newest first."""
+        """Each stored conversation's id, kind, model, time and title, newest first."""
         return self._summaries("WHERE ?1 IS NULL OR kind = ?1 ORDER BY updated DESC LIMIT ?2", kind, limit)
 
     def summary(self, chat: int) -> Summary:
+        """As `summaries`, for one id."""
         found = self._summaries("WHERE id = ?", chat) if 0 < chat < 2**63 else []
         if not found:
             raise InputError(f"There is no stored chat {chat}. `unspool chats` lists them.")
         return found[0]
 
     def read(self, chat: int) -> tuple[Summary, saved.SavedChat]:
+        """A conversation's summary, and its messages and settings."""
         with self._transaction():
             summary = self.summary(chat)
             (settings,) = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchone()
@@ -104,13 +109,14 @@ class Store:
             return [(chat, position, json.loads(body)) for chat, position, body in rows]
 
     def remove(self, chat: int) -> None:
+        """Delete a conversation and its snapshot."""
         with self._transaction("IMMEDIATE"):
             self.summary(chat)
             self._db.execute("DELETE FROM chats WHERE id = ?", (chat,))
         snapshots.remove(self.label(chat))
 
     def label(self, chat: int) -> str:
-        """Names a chat's snapshot."""
+        """The name of a conversation's KV cache snapshot."""
         return f"{snapshots.digest(str(self.path.absolute()))[:8]}.{chat}"
 
     def write(

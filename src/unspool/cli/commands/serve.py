@@ -67,8 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
     extras.require("server", "unspool serve")
     import uvicorn
 
+    from unspool.server.access import is_loopback
     from unspool.server.app import create_app
-    from unspool.server.guard import is_loopback
 
     key, host = arguments.api_key or os.environ.get("UNSPOOL_API_KEY"), arguments.host
     if not key and not is_loopback(host) and not arguments.no_api_key:

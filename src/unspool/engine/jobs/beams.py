@@ -5,19 +5,21 @@ import os
 from unspool.backends.base import Logits
 from unspool.engine.jobs.branch import Branch
 from unspool.engine.jobs.generation import GenerationJob, Listener
-from unspool.engine.kv_cache.manager import CacheScope
-from unspool.engine.sequence import Sequence
+from unspool.engine.kv_cache.slot import CacheScope
+from unspool.engine.sequence import Policy, Sequence
 from unspool.errors import SamplingError
 from unspool.sampling.chain import AllTokensMasked, Sampled
 
 
 class BeamSearchJob(GenerationJob):
-    def __init__(self, root: Branch, width: int, count: int, length_penalty: float, listener: Listener) -> None:
-        super().__init__(root, listener)
+    def __init__(
+        self, root: Branch, width: int, count: int, length_penalty: float, policy: Policy, listener: Listener
+    ) -> None:
+        super().__init__(root, policy, listener)
         self._width, self._count, self._length_penalty = width, count, length_penalty
         self._live = {} if root.finish_reason else {root.sequence: root}
         self._finished = [root] if root.finish_reason else []
-        self._offers: list[tuple[float, Branch, Sampled]] = []
+        self._expansions: list[tuple[float, Branch, Sampled]] = []
         self._dead_end: SamplingError = SamplingError("Every beam ran into a banned phrase. Use more beams.")
         self._parents: list[CacheScope] = []
         self._streamed = 0
@@ -25,12 +27,12 @@ class BeamSearchJob(GenerationJob):
 
     def advance(self, sequence: Sequence, logits: Logits) -> None:
         beam = self._live[sequence]
-        # Copied, since beams may be evaluated in different steps. The extra picks stand in for those that end.
+        # Copied, since beams may be evaluated in different steps. Twice the width, as some may end.
         try:
             picks = beam.chain.best(logits[-1].copy(), 2 * self._width)
         except AllTokensMasked as error:
             picks, self._dead_end = [], error
-        self._offers += [(beam.logprob + logprob, beam, pick) for logprob, pick in picks]
+        self._expansions += [(beam.logprob + logprob, beam, pick) for logprob, pick in picks]
         if not any(sequence.num_logits for sequence in self.sequences):
             self._select()
 
@@ -38,7 +40,7 @@ class BeamSearchJob(GenerationJob):
         live: list[Branch] = []
         length = len(next(iter(self._live.values())).tokens) + 1
         ranked = 0
-        for logprob, parent, pick in sorted(self._offers, key=lambda offer: -offer[0]):
+        for logprob, parent, pick in sorted(self._expansions, key=lambda expansion: -expansion[0]):
             if len(live) == self._width:
                 break
             child = parent.fork()
@@ -56,9 +58,9 @@ class BeamSearchJob(GenerationJob):
             live = []
         if not live and not self._finished:
             raise self._dead_end
-        # Children take their cells from their parents' slots, so only the generation before those is spent.
-        self._spent, self._parents = self._parents, [sequence.owner for sequence in self._live]
-        self._live, self._offers = {beam.sequence: beam for beam in live}, []
+        # Children take their cells from their parents' slots, so only the generation before those can go.
+        self._finished_scopes, self._parents = self._parents, [sequence.scope for sequence in self._live]
+        self._live, self._expansions = {beam.sequence: beam for beam in live}, []
         self.sequences = list(self._live)
         self._stream([*live, *self._finished])
 
@@ -66,7 +68,7 @@ class BeamSearchJob(GenerationJob):
         """Stream the text that all beams agree on."""
         agreed = os.path.commonprefix(["".join(beam.text.pieces) for beam in beams])  # noqa: RUF071 (text)
         if len(agreed) > self._streamed:
-            self._listener.piece(agreed[self._streamed :], [])
+            self._listener.on_text(agreed[self._streamed :], [])
             self._streamed = len(agreed)
 
     def _conclude(self) -> list[Branch]:
@@ -74,7 +76,7 @@ class BeamSearchJob(GenerationJob):
             beam.end("cancelled")
         ranking = _best_first([*self._finished, *self._live.values()])[: self._count]
         self._stream(ranking[:1])
-        self._listener.piece("", ranking[0].reports)
+        self._listener.on_text("", ranking[0].reports)
         return ranking
 
 

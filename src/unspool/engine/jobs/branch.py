@@ -1,4 +1,4 @@
-"""One reply in the making: its tokens, its text, and why it ended."""
+"""One reply while it is being generated: its sequence, sampler state, text, and finish reason."""
 
 import copy
 from dataclasses import dataclass
@@ -15,9 +15,11 @@ FinishReason = Literal["stop", "length", "cancelled", "transform"]
 
 @dataclass(frozen=True)
 class Choice:
+    """One finished reply. A request has several with `n` or `beams`."""
+
     text: str
     tokens: list[int]
-    """What was drawn: a stop string's tokens are among them, the end token is not."""
+    """What was sampled: a stop string's tokens are among them, the end token is not."""
     finish_reason: FinishReason
     score: float | None = None
     """A beam's log-probability, divided by its length to the power of `length_penalty`."""
@@ -30,13 +32,15 @@ class Choice:
 @dataclass(frozen=True)
 class BranchLimits:
     max_tokens: int | None
-    alternatives: int | None
-    """How many rivals each token's report lists; None for no reports."""
-    frugal: bool
-    """Drop no more from the window than this reply needs, as no later one will use the room."""
+    top_logprobs: int | None
+    """How many alternatives to report for each token; None for no log-probabilities."""
+    evict_minimally: bool
+    """Evict no more from the window than this reply needs, as no later one will use the room."""
 
 
 class Branch:
+    """One sample of a request, or one beam."""
+
     def __init__(
         self, sequence: Sequence, chain: SamplerChain, text: Detokenizer, tokenizer: Tokenizer, limits: BranchLimits
     ) -> None:
@@ -58,17 +62,17 @@ class Branch:
         clone.tokens, clone.reports = self.tokens.copy(), self.reports.copy()
         return clone
 
-    def take(self, pick: Sampled) -> bool:
-        """Go on with a picked token. Returns False if it completed a banned phrase, which is then taken back."""
-        token = pick.token
+    def take(self, sampled: Sampled) -> bool:
+        """Append a sampled token. Returns False if it completed a banned phrase, which is then taken back."""
+        token = sampled.token
         if token is None or token in self.chain.eog_ids:
             self.end("transform" if token is None else "stop")
             return True
-        self.chain.accept(token, pick.trace)
+        self.chain.accept(token, sampled.trace)
         self.tokens.append(token)
         self.sequence.push(token)
-        if self._limits.alternatives is not None:
-            self.reports.append(report(token, pick.trace, self._limits.alternatives, self._tokenizer))
+        if self._limits.top_logprobs is not None:
+            self.reports.append(report(token, sampled.trace, self._limits.top_logprobs, self._tokenizer))
         phrase_start = self.text.push(self._tokenizer.piece(token))
         if phrase_start is not None:
             self.chain.ban_at(phrase_start)
@@ -83,24 +87,23 @@ class Branch:
 
     def choice(self) -> Choice:
         assert self.finish_reason is not None
-        reports = None if self._limits.alternatives is None else self.reports
+        reports = None if self._limits.top_logprobs is None else self.reports
         return Choice("".join(self.text.pieces), self.tokens, self.finish_reason, self.score, reports)
 
     @property
-    def is_reported(self) -> bool:
-        """Whether each token gets a report of its odds."""
-        return self._limits.alternatives is not None
+    def wants_logprobs(self) -> bool:
+        return self._limits.top_logprobs is not None
 
     @property
-    def left(self) -> int | None:
+    def remaining(self) -> int | None:
         """How many more tokens it may have."""
         return None if self._limits.max_tokens is None else self._limits.max_tokens - len(self.tokens)
 
     def _check_end(self) -> None:
-        left = self.left
-        if self._limits.frugal:
-            self.sequence.max_new_tokens = left
+        remaining = self.remaining
+        if self._limits.evict_minimally:
+            self.sequence.max_new_tokens = remaining
         if self.text.stopped or self.chain.is_complete:
             self.end("stop")
-        elif left == 0:
+        elif remaining == 0:
             self.end("length")

@@ -1,21 +1,15 @@
-"""The job that evaluates a prompt ahead of need, while nothing else runs."""
+"""The job that prefills a prompt ahead of need, while nothing else runs."""
 
 import threading
 
 from unspool.backends.base import Logits
-from unspool.engine.kv_cache.manager import CacheScope
-from unspool.engine.sequence import Job, Sequence
-from unspool.engine.window import Window
+from unspool.engine.sequence import Job, Policy, Sequence
 
 
 class PrefillJob(Job):
-    idle = True
-    retain = True
-
-    def __init__(self, tokens: list[int], window: Window, owner: CacheScope) -> None:
+    def __init__(self, sequence: Sequence, *, exact: bool) -> None:
+        super().__init__(sequence, Policy(exact=exact, retain=True, background=True))
         self.done = threading.Event()
-        self.sequences = [Sequence(tokens.copy(), window, owner)]
-        self.sequences[0].job = self
 
     def advance(self, sequence: Sequence, logits: Logits) -> None:
         self.sequences = []

@@ -1,11 +1,9 @@
-"""The job that reads given tokens and reports how likely the model found each."""
+"""The job that computes the log-probability of each token of a given text."""
 
 from concurrent.futures import Future
 
 from unspool.backends.base import Logits
-from unspool.engine.kv_cache.manager import CacheScope
-from unspool.engine.sequence import Job, Sequence
-from unspool.engine.window import Window
+from unspool.engine.sequence import Job, Policy, Sequence
 from unspool.errors import ModelClosed
 from unspool.sampling.candidates import Candidates
 
@@ -13,11 +11,10 @@ _STRIDE = 64  # tokens at a time, since each has a row of logits as wide as the 
 
 
 class ScoringJob(Job):
-    def __init__(self, prompt: list[int], window: Window, owner: CacheScope, tokens: list[int], context: int) -> None:
+    def __init__(self, prompt: Sequence, policy: Policy, tokens: list[int], context: int) -> None:
+        super().__init__(prompt, policy)
         self.result: Future[list[float]] = Future()
-        self.sequence = sequence = Sequence(prompt.copy(), window, owner)
-        sequence.job = self
-        self.sequences = [sequence] if tokens else []
+        self.sequences = [prompt] if tokens else []
         self._tokens = tokens
         self._context = context
         self._logprobs: list[float] = []

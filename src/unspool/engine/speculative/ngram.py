@@ -1,15 +1,11 @@
-"""Where guesses at the next tokens come from: text seen before, or a smaller model."""
+"""Draft tokens by n-gram lookup in the prompt, the reply so far, and recent replies."""
 
-import time
 from typing import NamedTuple
 
-from unspool._utils.tokens import as_string, common_prefix
-from unspool.backends.base import Backend, Chunk
-from unspool.sampling.candidates import Candidates
-from unspool.sampling.draw import draw
+from unspool._utils.tokens import as_string
 
 LONGEST_MATCH = 12  # tokens; a longer one is no better a sign
-_TRIED = (LONGEST_MATCH, 8, 5, 3, 2)
+_NGRAM_SIZES = (LONGEST_MATCH, 8, 5, 3, 2)
 _SHORTEST_IN_REPLIES = 5
 _SEARCHED = 2**14  # tokens of a sequence, and of earlier replies
 
@@ -17,7 +13,7 @@ _SEARCHED = 2**14  # tokens of a sequence, and of earlier replies
 class Proposal(NamedTuple):
     tokens: list[int]
     match: int
-    """How many of the last tokens had come before, followed by these."""
+    """The length of the n-gram that matched."""
 
 
 class RecentReplies:
@@ -31,7 +27,7 @@ class RecentReplies:
 
 
 class NgramProposer:
-    """Guesses that one sequence goes on as it did the last time it ended like this."""
+    """Proposes the tokens that followed the sequence's last n-gram the previous time."""
 
     def __init__(self, prompt: list[int], replies: RecentReplies) -> None:
         self._prompt = as_string(prompt[-_SEARCHED:])
@@ -39,9 +35,9 @@ class NgramProposer:
         self._reply = ""
         self._source, self._at, self._match = "", 0, 0
 
-    def guess(self, reply: list[int], count: int) -> Proposal:
+    def propose(self, reply: list[int], count: int) -> Proposal:
         new = as_string(reply[len(self._reply) :])
-        if len(new) != 1:  # it went back, or has only just come into view
+        if len(new) != 1:  # it went back, or this is the first call
             self._reply, self._match = as_string(reply), 0
         else:
             self._reply += new
@@ -54,7 +50,7 @@ class NgramProposer:
 
     def _search(self) -> None:
         own = self._prompt + self._reply[-_SEARCHED:]
-        for length in _TRIED:
+        for length in _NGRAM_SIZES:
             if length < min(self._match, LONGEST_MATCH) and self._at < len(self._source):
                 return
             for source in (own, self._replies.text) if length >= _SHORTEST_IN_REPLIES else (own,):
@@ -62,34 +58,3 @@ class NgramProposer:
                     self._source, self._at, self._match = source, found + length, length
                     return
         self._match = 0
-
-
-class DraftModelProposer:
-    """A smaller model with the same vocabulary. It follows one sequence at a time."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-        self.seconds = 0.0
-        """For one token, on average."""
-        self._held: list[int] = []
-
-    def guess(self, tokens: list[int], count: int, *, seed: int, position: int, temperature: float) -> list[int]:
-        """It draws with the reply's own noise, so that it agrees more often than its likeliest token would."""
-        backend, guessed = self.backend, list[int]()
-        if min(tokens) < 0 or len(tokens) + count > backend.info.context:
-            return []
-        shared = min(common_prefix(self._held, tokens), len(tokens) - 1)
-        self._held = self._held[:shared] if backend.truncate(0, shared) or not backend.truncate(0, 0) else []
-        while len(guessed) < count:
-            started = time.perf_counter()
-            gap = [*tokens, *guessed][len(self._held) :]
-            part = gap[: backend.info.batch_size]
-            logits = backend.forward([Chunk(0, part, len(self._held), int(len(part) == len(gap)))])[0]
-            self._held += part
-            if len(logits):
-                likely = Candidates(logits[0]).top(40 if temperature > 1e-6 else 1)
-                likely = likely.with_logits(likely.logits / max(temperature, 1e-6))
-                guessed.append(draw(likely, seed, position + len(guessed)))
-            if len(part) == 1:
-                self.seconds += (time.perf_counter() - started - self.seconds) * 0.2
-        return guessed

@@ -41,6 +41,7 @@ class LogitBias(Stage):
     bias: Any = param(
         (), "Amounts to add to logits, by token id; minus infinity bans.",
         kind=dict, option="logit_bias", off=(), parse=_pairs,
+        accepts="Mapping[int, float] | Mapping[str, float] | Iterable[tuple[int, float]]",
     )  # fmt: skip
 
     @cached_property

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from unspool.api.model import Model
 from unspool.chat.message import parse_messages
-from unspool.chat.prompt.planner import View
+from unspool.chat.prompt.planner import plan_prompt
 from unspool.chat.prompt.renderer import PromptRenderer
+from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.storage import saved
-from unspool.engine.kv_cache.manager import CacheScope
+from unspool.engine.kv_cache.slot import CacheScope
 from unspool.errors import BackendError, OptionError
-from unspool.frontend.client import Prompt
 from unspool.frontend.options import Options
+from unspool.frontend.request import Prompt, Request
 from unspool.sampling import Sampler
 from unspool.tuning.cases import Case
 
@@ -51,20 +52,21 @@ class LocalGenerator:
         if number not in self._prompts:
             case, client = self._cases[number], self._client
             if case.prompt is not None:
-                self._prompts[number] = replace(client.plain_prompt(case.prompt, options), owner=CacheScope())
+                self._prompts[number] = replace(client.raw_prompt(case.prompt, options), scope=CacheScope())
             else:
-                messages, view = parse_messages(case.messages), View(client, PromptRenderer(client, {}))
-                self._prompts[number] = view.plan(lambda _: list(enumerate(messages)), len(messages), options).prompt
+                messages, renderer = list(enumerate(parse_messages(case.messages))), PromptRenderer(client, {})
+                plan = plan_prompt(lambda _: messages, len(messages), ChatWindow(), options, renderer)
+                self._prompts[number] = plan.prompt
         return self._prompts[number]
 
     def write(self, orders: Sequence[CaseRequest]) -> list[list[Output]]:
         client, options = self._client, self._options
         replies = [client.new_reply(options) for _ in orders]
-        jobs = []
+        requests = []
         for (number, variants), reply in zip(orders, replies, strict=True):
             chosen = [(sampler or options.sampler, seed) for sampler, seed in variants]
-            jobs.append(client.job(self._prompt(number, options), options, reply, chosen))
-        client.engine.submit(jobs)
+            requests.append((Request(self._prompt(number, options), options, reply.seed, chosen), reply.output))
+        client.submit(requests)
         try:
             return [
                 [Output(c.text, fmean(r.logprob for r in c.logprobs) if c.logprobs else None) for c in reply.choices]

@@ -23,6 +23,8 @@ def settings_text(params: Mapping[str, Any]) -> str:
 
 @dataclass(frozen=True)
 class Result:
+    """What `tune` found."""
+
     folder: Path
     cases: list[Case]
     held_out: int
@@ -34,7 +36,7 @@ class Result:
 
     @property
     def verdict(self) -> str:
-        """ "gain" or "no gain", over the defaults."""
+        """Either "gain" or "no gain", over the defaults."""
         return "gain" if self.check.gained else "no gain"
 
     @property
@@ -45,6 +47,7 @@ class Result:
 
     @property
     def params(self) -> dict[str, Any]:
+        """The searched keywords, with their values in `best`."""
         return dict(self.check.winner.params)
 
     @property
@@ -53,7 +56,7 @@ class Result:
         return self.goal.front(self.trials)
 
     def summary(self) -> list[str]:
-        """The verdict first."""
+        """The findings in a few lines, the verdict first."""
         check, metric = self.check, self.goal.names[0]
         winner, (defaults, greedy) = check.winner, check.contenders[-2:]
         basis = (

@@ -1,105 +1,85 @@
 """Replies in OpenAI's shapes, whole or streamed."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from unspool.engine.jobs.branch import Choice
-from unspool.frontend.output import Delta
+from unspool.api.model import Model
+from unspool.engine.jobs.branch import Choice, FinishReason
+from unspool.frontend.events import Event, Finish, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
 from unspool.frontend.reply import Reply
 from unspool.sampling.logprobs import TokenLogprob, TokenReport
-from unspool.server.service import Events, Service
+from unspool.server.protocols.openai.bodies import Completion, Generating
+from unspool.server.response import Chunk, ResponseEncoder
 
 _IMPOSSIBLE = -9999.0  # JSON has no minus infinity
 
 
-def _finish(choice: Choice) -> str:
-    if choice.finish_reason in ("length", "cancelled"):
-        return "length"
-    return "tool_calls" if choice.tool_calls else "stop"
+def _finish_reason(reason: FinishReason, *, called: bool) -> str:
+    return "length" if reason in ("length", "cancelled") else "tool_calls" if called else "stop"
 
 
-async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, Delta | None], None]:
-    """Each reply's deltas as they come, then None for its end."""
-    queue: asyncio.Queue[tuple[int, Delta | Exception | None]] = asyncio.Queue(len(replies))
+class _Encoder(ResponseEncoder, ABC):
+    """What chat and text completions share: the envelope around each choice, and the usage."""
 
-    async def pump(index: int) -> None:
-        try:
-            async for delta in replies[index].deltas():
-                await queue.put((index, delta))
-            await queue.put((index, None))
-        except Exception as error:
-            await queue.put((index, error))
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
 
-    tasks, running = [asyncio.ensure_future(pump(index)) for index in range(len(replies))], len(replies)
-    try:
-        while running:
-            index, delta = await queue.get()
-            if isinstance(delta, Exception):
-                raise delta
-            running -= delta is None
-            yield index, delta
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-class Shape:
-    """`replies` are in the order of the choices, `each` for one prompt. A reply of beams holds several choices."""
-
-    id_prefix = whole_object = chunk_object = ""
-
-    def __init__(self, service: Service, model: str | None, replies: list[Reply], each: int) -> None:
-        self._service, self._replies, self._each = service, replies, each
+    def __init__(self, body: Generating, model: Model, num_prompts: int = 1) -> None:
+        self._model, self._num_prompts = model, num_prompts
+        self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),
             "created": int(time.time()),
-            "model": model or service.model.name,
+            "model": body.model or model.name,
         }
+        self._called: set[int] = set()
 
-    def choice(self, index: int, choice: Choice) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _choice(self, index: int, choice: Choice) -> dict[str, Any]: ...
 
-    def opening(self, index: int) -> dict[str, Any] | None:
-        raise NotImplementedError
+    @abstractmethod
+    def _opening(self, index: int) -> dict[str, Any] | None: ...
 
-    def chunk(self, index: int, delta: Delta) -> dict[str, Any]:
-        raise NotImplementedError
+    @abstractmethod
+    def _delta(self, index: int, event: Event) -> dict[str, Any]: ...
 
-    async def whole(self) -> dict[str, Any]:
-        choices = [choice for reply in self._replies for choice in (await reply).choices]
-        listed = [
-            {"index": at, **self.choice(at, one), "finish_reason": _finish(one)} for at, one in enumerate(choices)
+    def whole(self, replies: Sequence[Reply]) -> dict[str, Any]:
+        choices = [
+            {
+                "index": at,
+                **self._choice(at, one),
+                "finish_reason": _finish_reason(one.finish_reason, called=bool(one.tool_calls)),
+            }
+            for at, one in enumerate(choice for reply in replies for choice in reply.choices)
         ]
-        return {**self._head, "object": self.whole_object, "choices": listed, "usage": self._usage()}
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
 
-    async def stream(self, with_usage: bool) -> Events:
-        head = {**self._head, "object": self.chunk_object, **({"usage": None} if with_usage else {})}
-        started: float | None = time.monotonic()
+    def first_chunks(self, replies: Sequence[Reply]) -> Iterator[Chunk]:
+        for index in range(len(replies)):
+            if opening := self._opening(index):
+                yield self._chunk({"index": index, **opening, "finish_reason": None})
 
-        def event(index: int, body: dict[str, Any], finish: str | None = None) -> dict[str, Any]:
-            return {**head, "choices": [{"index": index, **body, "finish_reason": finish}]}
+    def chunks(self, index: int, event: Event) -> Iterator[Chunk]:
+        if isinstance(event, ToolCallStart):
+            self._called.add(index)
+        if not isinstance(event, Usage):
+            reason = _finish_reason(event.reason, called=index in self._called) if isinstance(event, Finish) else None
+            yield self._chunk({"index": index, **self._delta(index, event), "finish_reason": reason})
 
-        for index in range(len(self._replies)):
-            if opening := self.opening(index):
-                yield event(index, opening)
-        async with aclosing(_merged(self._replies)) as deltas:
-            async for index, delta in deltas:
-                if started is not None:
-                    self._service.first_token.observe(time.monotonic() - started)
-                    started = None
-                finish = None if delta else _finish(self._replies[index].choices[0])
-                yield event(index, self.chunk(index, delta or Delta()), finish)
-        if with_usage:
-            yield {**head, "choices": [], "usage": self._usage()}
-        yield "[DONE]"
+    async def last_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
+        return [self._chunk() | {"usage": self._usage(replies)}, "[DONE]"] if self._with_usage else ["[DONE]"]
 
-    def _usage(self) -> dict[str, Any]:
-        usages = [reply.usage for reply in self._replies]
-        firsts = usages[:: self._each]  # a prompt counts once, however many choices it has
+    def _chunk(self, *choices: dict[str, Any]) -> dict[str, Any]:
+        usage = {"usage": None} if self._with_usage else {}
+        return {**self._head, "object": self.chunk_object, **usage, "choices": choices}
+
+    def _usage(self, replies: Sequence[Reply]) -> dict[str, Any]:
+        usages = [reply.usage for reply in replies]
+        firsts = usages[:: len(usages) // self._num_prompts]  # a prompt counts once, however many choices it has
         prompt, completion = sum(u.prompt_tokens for u in firsts), sum(u.completion_tokens for u in usages)
         return {
             "prompt_tokens": prompt,
@@ -110,63 +90,64 @@ class Shape:
         }
 
 
-class ChatShape(Shape):
+class ChatEncoder(_Encoder):
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
-    def choice(self, index: int, choice: Choice) -> dict[str, Any]:
+    def _choice(self, index: int, choice: Choice) -> dict[str, Any]:
         message = {"role": "assistant", "content": choice.text or (None if choice.tool_calls else ""), "refusal": None}
         optional = {"reasoning_content": choice.reasoning, "tool_calls": choice.tool_calls}
         logprobs = None if choice.logprobs is None else self._logprobs(choice.logprobs)
         return {"message": message | {key: value for key, value in optional.items() if value}, "logprobs": logprobs}
 
-    def opening(self, index: int) -> dict[str, Any]:
+    def _opening(self, index: int) -> dict[str, Any]:
         return {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
 
-    def chunk(self, index: int, delta: Delta) -> dict[str, Any]:
-        calls: dict[int, dict[str, Any]] = {}  # clients expect one entry for each call in a chunk
-        for piece in delta.calls:
-            call = calls.setdefault(piece.number, {"index": piece.number, "function": {"arguments": ""}})
-            call["function"]["arguments"] += piece.arguments
-            if piece.id is not None:
-                call.update(id=piece.id, type="function", function={**call["function"], "name": piece.name})
-        parts = {"content": delta.text, "reasoning_content": delta.reasoning, "tool_calls": list(calls.values())}
-        logprobs = self._logprobs(delta.logprobs) if delta.logprobs else None
-        return {"delta": {key: value for key, value in parts.items() if value}, "logprobs": logprobs}
+    def _delta(self, index: int, event: Event) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        logprobs = None
+        match event:
+            case TextDelta(text, reports):
+                delta, logprobs = {"content": text} if text else {}, self._logprobs(reports) if reports else None
+            case ReasoningDelta(text):
+                delta = {"reasoning_content": text}
+            case ToolCallStart(call, id, name):
+                function = {"name": name, "arguments": ""}
+                delta = {"tool_calls": [{"index": call, "id": id, "type": "function", "function": function}]}
+            case ToolCallArguments(call, text):
+                delta = {"tool_calls": [{"index": call, "function": {"arguments": text}}]}
+        return {"delta": delta, "logprobs": logprobs}
 
-    def _logprobs(self, reports: list[TokenReport]) -> dict[str, Any]:
-        piece = self._service.model.client.tokenizer.piece
+    def _logprobs(self, reports: Sequence[TokenReport]) -> dict[str, Any]:
+        piece = self._model.client.tokenizer.piece
 
-        def entry(odds: TokenLogprob) -> dict[str, Any]:
-            return {"token": odds.text, "logprob": max(odds.logprob, _IMPOSSIBLE), "bytes": list(piece(odds.token))}
+        def entry(one: TokenLogprob) -> dict[str, Any]:
+            return {"token": one.text, "logprob": max(one.logprob, _IMPOSSIBLE), "bytes": list(piece(one.token))}
 
-        return {
-            "content": [{**entry(one), "top_logprobs": list(map(entry, one.top))} for one in reports],
-            "refusal": None,
-        }
+        content = [{**entry(one), "top_logprobs": list(map(entry, one.top))} for one in reports]
+        return {"content": content, "refusal": None}
 
 
-class TextShape(Shape):
+class TextEncoder(_Encoder):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(
-        self, service: Service, model: str | None, replies: list[Reply], each: int, *, prompts: list[str], echo: bool
-    ) -> None:
-        """`prompts` has one entry for each choice."""
-        super().__init__(service, model, replies, each)
-        self._echoes = prompts if echo else [""] * len(prompts)
-        self._offsets = list(map(len, prompts))
+    def __init__(self, body: Completion, model: Model, prompts: list[str], choices_each: int) -> None:
+        super().__init__(body, model, len(prompts))
+        by_choice = [prompt for prompt in prompts for _ in range(choices_each)]
+        self._echoes = by_choice if body.echo else [""] * len(by_choice)
+        self._offsets = list(map(len, by_choice))
 
-    def choice(self, index: int, choice: Choice) -> dict[str, Any]:
+    def _choice(self, index: int, choice: Choice) -> dict[str, Any]:
         logprobs = None if choice.logprobs is None else self._logprobs(index, choice.logprobs)
         return {"text": self._echoes[index] + choice.text, "logprobs": logprobs}
 
-    def opening(self, index: int) -> dict[str, Any] | None:
+    def _opening(self, index: int) -> dict[str, Any] | None:
         return {"text": self._echoes[index], "logprobs": None} if self._echoes[index] else None
 
-    def chunk(self, index: int, delta: Delta) -> dict[str, Any]:
-        return {"text": delta.text, "logprobs": self._logprobs(index, delta.logprobs) if delta.logprobs else None}
+    def _delta(self, index: int, event: Event) -> dict[str, Any]:
+        text, reports = (event.text, event.logprobs) if isinstance(event, TextDelta) else ("", ())
+        return {"text": text, "logprobs": self._logprobs(index, reports) if reports else None}
 
-    def _logprobs(self, index: int, reports: list[TokenReport]) -> dict[str, Any]:
+    def _logprobs(self, index: int, reports: Sequence[TokenReport]) -> dict[str, Any]:
         offsets = []
         for report in reports:
             offsets.append(self._offsets[index])

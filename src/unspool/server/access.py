@@ -9,7 +9,7 @@ from contextlib import suppress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from unspool.server.limits import APIError
+from unspool.server.errors import APIError
 
 _OPEN = re.compile(r"/(health|openapi\.json|static/[\w.-]+)?")  # these hold nothing of anyone's
 

@@ -1,0 +1,97 @@
+"""Let a list of messages that continues a recent chat take over that chat's window, sampled ids and KV cache."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from unspool.chat.message import Message
+from unspool.chat.prompt.renderer import PromptRenderer
+from unspool.chat.prompt.window import ChatWindow
+from unspool.frontend.continuations import MIN_EVIDENCE, ContinuationIndex, Entry, Match
+
+_PROBE = 2  # messages
+
+
+class _Details(NamedTuple):
+    messages: list[Message]
+    """One for each unit of the entry's `recent`."""
+    dropped_tokens: int
+    placeholder_length: int
+
+
+def remember(index: ContinuationIndex, history: Sequence[Message], window: ChatWindow) -> None:
+    """Index a chat that has just been replied to, unless its window is more than the end of its history."""
+    first = _head_length(history)
+    visible = window.visible(len(history))[first:]
+    if not visible or visible[0] + len(visible) != len(history) or window.recalled:
+        return
+    start = visible[0]
+    while start > first and _size(history[start : visible[0]]) < MIN_EVIDENCE:
+        start -= 1
+    recent = list(history[start:])
+    if not any(message.pinned for message in recent):
+        details = _Details(recent, window.dropped_tokens, window.placeholder_length)
+        index.add(
+            Entry(
+                _key(history[:first]), window.scope, "", start - first, _units(recent), visible[0] - start, 1, details
+            )
+        )
+
+
+def recognise(
+    index: ContinuationIndex, history: list[Message], renderer: PromptRenderer
+) -> tuple[list[Message], ChatWindow]:
+    """The history with the ids that were sampled for its replies, and the window to go on from."""
+    first = _head_length(history)
+    if len(history) - first < 2 or any(message.pinned for message in history):
+        return history, ChatWindow()
+    for match in index.find(_key(history[:first]), _units(history[first:]), probe=_PROBE):
+        start = first + match.new_start
+        shared, ours = history[start : start + match.length], match.entry.details.messages[match.old_start :]
+        if any(_essence(old) != _essence(new) for old, new in zip(ours, shared, strict=False)):  # hashes collide
+            continue
+        proven = _size(shared) >= MIN_EVIDENCE or (match.is_whole and match.entry.num_hidden > 0)
+        if proven or match.is_whole:
+            # An altered reply gets its ids too: as many are used as spell the start of its text.
+            history = history.copy()
+            for at, old in zip(range(start, len(history)), ours[: match.length + 1], strict=False):
+                history[at] = replace(history[at], tokens=old.tokens)
+            return history, _window(match, history, first, renderer) if proven else ChatWindow()
+    return history, ChatWindow()
+
+
+def _window(match: Match, history: list[Message], first: int, renderer: PromptRenderer) -> ChatWindow:
+    entry, num_seen = match.entry, first + match.num_skipped
+    details: _Details = entry.details
+    dropped = details.dropped_tokens if match.num_skipped else 0
+    if 0 < match.num_skipped != entry.num_older + entry.num_hidden:  # the caller has trimmed part of what had left
+        starts = renderer.render(history[: num_seen + 1]).starts
+        dropped = starts.get(num_seen, 0) - starts.get(first, 0)
+    evicted = details.messages[match.trimmed.start : match.trimmed.stop]
+    return ChatWindow(
+        match.scope, range(first), num_seen, dropped, placeholder_length=details.placeholder_length, evicted=evicted
+    )
+
+
+def _head_length(history: Sequence[Message]) -> int:
+    """The messages before the user's first, which never leave: the system prompt, and perhaps a greeting."""
+    return next((at for at, message in enumerate(history) if message.role == "user"), len(history))
+
+
+def _essence(message: Message) -> tuple[Any, ...]:
+    """Clients strip what they send back, and seldom return the reasoning."""
+    has_calls = bool(message.extra and "tool_calls" in message.extra)
+    return message.role, message.content.strip(), message.images, has_calls
+
+
+def _key(head: Sequence[Message]) -> tuple[str, int]:
+    return "chat", hash(tuple(map(_essence, head)))
+
+
+def _units(messages: Sequence[Message]) -> str:
+    return "".join([chr(hash(_essence(message)) % 0x110000) for message in messages])
+
+
+def _size(messages: Sequence[Message]) -> int:
+    """Roughly, in tokens."""
+    return sum(len(message.content[:1000].encode(errors="replace")) // 4 + 2 for message in messages)

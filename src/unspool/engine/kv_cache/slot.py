@@ -1,0 +1,42 @@
+"""A sequence's entry in the KV cache, and the scope that says who may reuse it."""
+
+from dataclasses import dataclass, field
+
+from unspool.engine.kv_cache.pool import NO_CELLS, CellIds
+
+
+@dataclass(frozen=True, eq=False)
+class CacheScope:
+    """The owner of some cached tokens: a conversation, or a lone request.
+
+    Cells that a context shift has moved still carry traces of the text that was removed, so only scopes with the
+    same root may reuse them.
+    """
+
+    root: object = field(default_factory=object)
+
+    def fork(self) -> "CacheScope":
+        """A scope that may read this one's cells, and does not overwrite them."""
+        return CacheScope(self.root)
+
+    def is_related(self, other: "CacheScope") -> bool:
+        return self.root is other.root
+
+
+@dataclass(eq=False)
+class Slot:
+    """The computed tokens of one sequence: in the pool, or swapped out to host memory."""
+
+    id: int | None
+    """The backend's sequence id; None while it is swapped out."""
+    scope: CacheScope
+    tokens: list[int] = field(default_factory=list)
+    num_exact: int = 0
+    """How many leading cells are what a fresh evaluation would give. The rest were shifted, or came after."""
+    cells: CellIds = field(default_factory=lambda: NO_CELLS)
+    state: bytes = b""
+    """Its keys and values, while it is swapped out."""
+    in_use: bool = True
+    """Whether a running sequence holds it. An idle slot stays as a cached prefix."""
+    retain: bool = False
+    """Whether its scope is likely to come back, so that it is worth swapping out."""

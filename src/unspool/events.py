@@ -1,0 +1,5 @@
+"""The events that `Reply.events` yields."""
+
+from unspool.frontend.events import Event, Finish, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
+
+__all__ = ["Event", "Finish", "ReasoningDelta", "TextDelta", "ToolCallArguments", "ToolCallStart", "Usage"]

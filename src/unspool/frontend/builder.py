@@ -1,0 +1,70 @@
+"""From a request to an engine job: the last checks, the compiled grammar, and the sampler's state."""
+
+from unspool.backends.tokenizer import Tokenizer
+from unspool.engine.jobs.beams import BeamSearchJob
+from unspool.engine.jobs.branch import Branch, BranchLimits
+from unspool.engine.jobs.generation import GenerationJob, Listener
+from unspool.engine.jobs.sampling import SamplingJob
+from unspool.engine.kv_cache.slot import CacheScope
+from unspool.engine.sequence import Policy, Sequence
+from unspool.engine.speculative.speculator import SpeculationState, Speculator
+from unspool.engine.window import check_overflow
+from unspool.frontend.request import Request
+from unspool.sampling import MinTokens
+from unspool.sampling.chain import SamplerChain
+from unspool.sampling.constraints.matcher import Constraint
+from unspool.sampling.draw import hash64
+from unspool.text.detokenizer import Detokenizer
+
+
+def build_job(
+    request: Request, listener: Listener, tokenizer: Tokenizer, context: int, speculation: SpeculationState
+) -> GenerationJob:
+    prompt, options = request.prompt, request.options
+    root = _root_branch(request, tokenizer, context)
+    policy = Policy(exact=options.exact, isolated=options.reproducible, retain=prompt.scope is not None)
+    job: GenerationJob
+    if options.beams > 1:
+        job = BeamSearchJob(root, options.beams, options.n, options.length_penalty, policy, listener)
+    else:
+        if request.variants:
+            root.chain, *others = (root.chain.with_sampler(sampler, seed) for sampler, seed in request.variants)
+        else:
+            others = [root.chain.fork(hash64(request.seed, index)) for index in range(1, options.n)]
+        speculator = None
+        if options.draft and not options.reproducible and not others:
+            speculator = Speculator(speculation, prompt.tokens, options.sampler.options().get("temperature", 1.0))
+        job = SamplingJob([root, *map(root.fork, others)], policy, listener, speculator)
+    job.media = prompt.media
+    return job
+
+
+def _root_branch(request: Request, tokenizer: Tokenizer, context: int) -> Branch:
+    prompt, options, kind = request.prompt, request.options, request.options.constraint
+    chain = SamplerChain(
+        options.sampler,
+        tokenizer,
+        prompt.tokens,
+        seed=request.seed,
+        eog_ids=tokenizer.eog_ids | prompt.eog_ids,
+        ignore_eos=options.ignore_eos,
+        transforms=[*options.transform, *([MinTokens(options.min_tokens)] if options.min_tokens else [])],
+        constraint=Constraint.compile(kind, getattr(options, kind), tokenizer) if kind else None,
+    )
+    scope = CacheScope() if prompt.scope is None or options.reproducible else prompt.scope
+    return Branch(
+        Sequence(prompt.tokens.copy(), prompt.window, scope),
+        chain,
+        Detokenizer([*options.stop, *(() if kind else prompt.stop)], options.banned, prompt.banned_first),
+        tokenizer,
+        BranchLimits(_max_tokens(request, context), options.logprobs, evict_minimally=prompt.scope is None),
+    )
+
+
+def _max_tokens(request: Request, context: int) -> int | None:
+    options, prompt_tokens = request.options, request.prompt.total_tokens
+    asked = None if options.max_tokens == -1 else options.max_tokens
+    check_overflow(options.overflow, prompt_tokens, asked, context)
+    if options.overflow != "slide":
+        return min(context - prompt_tokens, context if asked is None else asked)
+    return max(context, options.min_tokens) if options.max_tokens is None else asked

@@ -1,0 +1,147 @@
+"""The index of recent requests that a new one may continue.
+
+A stateless client sends its whole history each time, or trims the oldest part of it. Once the context has shifted, the
+KV cache no longer holds a prefix of either, so prefix caching finds nothing. This index aligns the new history with an
+earlier request's, and so hands it that request's cache scope and window.
+
+A history is a string with one character for each unit: a token of a raw prompt, or a message of a chat.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from unspool._utils.tokens import common_prefix
+from unspool.engine.kv_cache.slot import CacheScope
+
+MIN_EVIDENCE = 48
+"""Tokens that a caller must share with an earlier request to get its shifted cells. Strangers share short exchanges."""
+
+_MAX_SCOPES = 1024
+_MAX_UNITS = 2**22
+_PER_SCOPE = 2  # the newest entries, so that a retry of the last turn is found too
+_MAX_OCCURRENCES = 8  # of a probe, in a history that repeats itself
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A history as it stood when a reply ended: `head`, then `num_older` units that are not kept, then `recent`."""
+
+    key: Hashable
+    """Only a request with an equal key can match."""
+    scope: CacheScope
+    head: str
+    """The pinned start."""
+    num_older: int
+    recent: str
+    num_hidden: int
+    """How many of the first units of `recent` are outside the window. They are kept only as evidence."""
+    reply_length: int
+    """How many of the last units are the reply, which clients often alter."""
+    details: Any = None
+
+
+@dataclass(frozen=True)
+class Match:
+    """`length` units of the entry's `recent`, from `old_start`, stand at `new_start` after the new history's head."""
+
+    entry: Entry
+    old_start: int
+    new_start: int
+    length: int
+    prefix: int = 0
+    """Units after the head that both have, before the stretch that the caller trimmed."""
+
+    @property
+    def num_skipped(self) -> int:
+        """Units after the new history's head that have left the window, and stay out."""
+        return self.new_start - self.prefix + max(0, self.entry.num_hidden - self.old_start)
+
+    @property
+    def trimmed(self) -> range:
+        """The units of `recent` that are in the window, and that the caller has removed."""
+        return range(max(self.prefix, self.entry.num_hidden), self.old_start)
+
+    @property
+    def num_reused(self) -> int:
+        return self.prefix + self.old_start + self.length - max(self.old_start, self.entry.num_hidden)
+
+    @property
+    def reaches_reply(self) -> bool:
+        return self.old_start + self.length >= len(self.entry.recent) - self.entry.reply_length
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the caller has shown all of the entry's history, perhaps without its reply."""
+        return self.reaches_reply and not (self.entry.num_older or self.old_start or self.new_start)
+
+    @property
+    def scope(self) -> CacheScope:
+        """A history that parts from the entry's before its reply must not overwrite that one's cells."""
+        return self.entry.scope if self.reaches_reply else self.entry.scope.fork()
+
+
+class ContinuationIndex:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: OrderedDict[CacheScope, list[Entry]] = OrderedDict()
+        self._num_units = 0
+
+    def add(self, entry: Entry) -> None:
+        with self._lock:
+            entries = [*self._pop(entry.scope), entry][-_PER_SCOPE:]
+            self._entries[entry.scope] = entries
+            self._num_units += sum(len(kept.recent) for kept in entries)
+            while len(self._entries) > _MAX_SCOPES or (self._num_units > _MAX_UNITS and len(self._entries) > 1):
+                self._pop(next(iter(self._entries)))
+
+    def find(self, key: Hashable, history: str, *, probe: int, trimmed_anywhere: bool = False) -> list[Match]:
+        """All alignments with entries: first those that reach furthest into `history`, and of equals the newest.
+
+        They are found by searching for `probe` units. Unless `trimmed_anywhere`, a caller trims right after the head.
+        """
+        with self._lock:
+            entries = [entry for own in reversed(self._entries.values()) for entry in own[::-1] if entry.key == key]
+        matches = [
+            match
+            for entry in entries
+            if history.startswith(entry.head)
+            for match in _alignments(entry, history, probe, trimmed_anywhere)
+            # Leaving part of the history out is worth it only if most of the window is kept.
+            if match.num_reused * 2 >= (len(entry.recent) - entry.num_hidden if match.num_skipped else 1)
+        ]
+        return sorted(matches, key=lambda match: -match.new_start - match.length)
+
+    def _pop(self, scope: CacheScope) -> list[Entry]:
+        entries = self._entries.pop(scope, [])
+        self._num_units -= sum(len(entry.recent) for entry in entries)
+        return entries
+
+
+def _alignments(entry: Entry, history: str, probe: int, trimmed_anywhere: bool) -> Iterator[Match]:
+    recent, head = entry.recent, len(entry.head)
+
+    def match(old_start: int, new_start: int, prefix: int = 0) -> Match:
+        new = history[head + new_start : head + new_start + len(recent)]
+        return Match(entry, old_start, new_start, common_prefix(recent[old_start:], new), prefix)
+
+    # The caller has kept all that the entry has, and perhaps more.
+    if history.startswith(recent[:1], head + entry.num_older):
+        yield match(0, entry.num_older)
+    for at in _occurrences(history, recent[:probe], head, head + entry.num_older):
+        yield match(0, at - head)
+    # The caller has trimmed some of what the entry has.
+    prefix = match(0, 0).length if trimmed_anywhere and not entry.num_hidden else 0
+    for at in _occurrences(recent, history[head + prefix : head + prefix + probe], prefix + 1, len(recent)):
+        yield match(at, prefix, prefix)
+
+
+def _occurrences(text: str, probe: str, start: int, stop: int) -> Iterator[int]:
+    """The first few places from `start` up to `stop` where `probe` begins."""
+    for _ in range(_MAX_OCCURRENCES if probe else 0):
+        if (start := text.find(probe, start, stop + len(probe) - 1)) < 0:
+            return
+        yield start
+        start += 1

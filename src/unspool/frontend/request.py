@@ -1,0 +1,44 @@
+"""The one request that goes down to the engine, whether it came from the library, the terminal or HTTP."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unspool.backends.base import Media
+from unspool.engine.kv_cache.slot import CacheScope
+from unspool.engine.window import Window
+from unspool.frontend.options import Options
+from unspool.sampling import Sampler
+from unspool.text.tool_calls import ToolFormat
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A tokenized prompt, with what its template says about the reply."""
+
+    tokens: list[int]
+    window: Window
+    """Which of the tokens are pinned, and which may be evicted."""
+    total_tokens: int
+    """Its length with all that has already left the window."""
+    scope: CacheScope | None = None
+    """Set if it belongs to a conversation that has used the KV cache before, or will again."""
+    eog_ids: frozenset[int] = frozenset()
+    """Tokens that end the reply, beside the model's own."""
+    stop: tuple[str, ...] = ()
+    banned_first: tuple[str, ...] = ()
+    """Phrases that the reply must not start with."""
+    reasoning_opening: str | None = None
+    """Set if the reply may hold a reasoning block: that block's opening tag if the prompt ends in it, or else ""."""
+    tool_format: ToolFormat | None = None
+    """Set if the reply may hold tool calls."""
+    media: Sequence[Media] = ()
+    """The images that negative token ids refer to."""
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Prompt
+    options: Options
+    seed: int
+    variants: Sequence[tuple[Sampler, int]] = ()
+    """Samplers and seeds. If there are any, the reply has one choice for each, in place of `options.n`."""

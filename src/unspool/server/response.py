@@ -1,0 +1,151 @@
+"""Runs a request, and sends its events as a protocol's encoder writes them."""
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing, suppress
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from unspool.errors import UnspoolError
+from unspool.frontend.events import Event
+from unspool.frontend.reply import Reply
+from unspool.server import limits
+from unspool.server.errors import APIError, Json, api_error
+from unspool.server.requests import GenerationRequest
+from unspool.server.service import Service
+
+Chunk = dict[str, Any] | str
+
+
+class ResponseEncoder:
+    """One protocol's translation of replies. Unless overridden, streams are server-sent events."""
+
+    media_type = "text/event-stream"
+
+    def whole(self, replies: Sequence[Reply]) -> dict[str, Any]:
+        """The body of a response that is not streamed. The replies have ended."""
+        raise NotImplementedError
+
+    def first_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
+        return ()
+
+    def chunks(self, index: int, event: Event) -> Iterable[Chunk]:
+        """For one event of the reply at `index`."""
+        raise NotImplementedError
+
+    async def last_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
+        return ()
+
+    def frame(self, chunk: Chunk) -> str:
+        return f"data: {chunk if isinstance(chunk, str) else json.dumps(chunk, separators=(',', ':'))}\n\n"
+
+    def error(self, error: APIError) -> dict[str, Any]:
+        return error.body()
+
+
+class GenerationResponse(Response):
+    """However it ends, its replies are cancelled and their room in the queue is given back."""
+
+    def __init__(
+        self,
+        service: Service,
+        request: GenerationRequest,
+        encoder: ResponseEncoder,
+        *,
+        stream: bool,
+        ignored: Iterable[str] = (),
+    ) -> None:
+        """`ignored` are the fields that had no effect, to be named in a header."""
+        super().__init__()
+        self._service, self._request, self._encoder, self._stream = service, request, encoder, stream
+        names = ", ".join(name for name in ignored if re.fullmatch(r"[\w.-]+", name, re.ASCII))[:2000]
+        self._extra = {"x-unspool-ignored": names} if names else {}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = self._request
+        beams = request.options.get("beams", 1)
+        try:
+            with self._service.admitted(request.num_prompts * max(beams, request.options.get("n", 1))) as replies:
+                await run_in_threadpool(replies.extend, request.start(self._service.model))
+                answer = self._send_stream(replies, send) if self._stream else self._send(replies, scope, receive, send)
+                tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnected(receive))]
+                try:
+                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    for task in tasks:
+                        task.cancel()
+                for task in done:
+                    task.result()
+        except (APIError, UnspoolError) as raised:
+            error = raised if isinstance(raised, APIError) else api_error(raised, request.subject)
+            await error.response(self._encoder.error(error))(scope, receive, send)
+
+    async def _send(self, replies: list[Reply], scope: Scope, receive: Receive, send: Send) -> None:
+        for reply in replies:
+            await reply
+        await Json(self._encoder.whole(replies), headers=self._extra)(scope, receive, send)
+
+    async def _send_stream(self, replies: list[Reply], send: Send) -> None:
+        encoder = self._encoder
+        headers = {"content-type": encoder.media_type, "cache-control": "no-store", "x-accel-buffering": "no"}
+        encoded = [(name.encode(), value.encode()) for name, value in (headers | self._extra).items()]
+        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+        async def emit(chunks: Iterable[Chunk]) -> None:
+            if body := "".join(map(encoder.frame, chunks)).encode():
+                async with asyncio.timeout(limits.STALLED_SECONDS):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                await asyncio.sleep(0)  # a backlog of events must not keep other clients waiting
+
+        started: float | None = time.monotonic()
+        with suppress(TimeoutError):
+            try:
+                await emit(encoder.first_chunks(replies))
+                async with aclosing(_merged(replies)) as events:
+                    async for index, event in events:
+                        if started is not None:
+                            self._service.first_token.observe(time.monotonic() - started)
+                            started = None
+                        await emit(encoder.chunks(index, event))
+                await emit(await encoder.last_chunks(replies))
+            except UnspoolError as error:
+                await emit([encoder.error(api_error(error, self._request.subject))])
+            await send({"type": "http.response.body", "body": b""})
+
+
+async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, Event], None]:
+    """The events of all replies as they come, each with its reply's index."""
+    queue: asyncio.Queue[tuple[int, Event | Exception | None]] = asyncio.Queue(len(replies))
+
+    async def forward(index: int) -> None:
+        try:
+            async for event in replies[index].events_async():
+                await queue.put((index, event))
+            await queue.put((index, None))
+        except Exception as error:
+            await queue.put((index, error))
+
+    tasks, running = [asyncio.ensure_future(forward(index)) for index in range(len(replies))], len(replies)
+    try:
+        while running:
+            index, event = await queue.get()
+            if isinstance(event, Exception):
+                raise event
+            if event is None:
+                running -= 1
+            else:
+                yield index, event
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _disconnected(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

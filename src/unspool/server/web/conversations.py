@@ -1,0 +1,92 @@
+"""The conversations that the page has open, and their form as JSON."""
+
+import threading
+from collections import OrderedDict
+from typing import Any, Literal
+
+from pydantic import Field, StrictBool, StrictInt
+
+from unspool.chat.chat import Chat
+from unspool.chat.room.cast import Character
+from unspool.chat.room.room import Room
+from unspool.chat.storage.store import Store
+from unspool.server import limits
+from unspool.server.body import Body
+from unspool.server.service import Service
+
+_OPEN_AT_ONCE = 32
+_NEW = 0  # stands for the id of a conversation that is not stored yet
+
+
+class CharacterBody(Body):
+    name: str
+    description: str = Field("", max_length=limits.SCHEMA_CHARACTERS)
+
+
+class TurnBody(Body):
+    id: StrictInt = _NEW
+    action: Literal["send", "regenerate", "edit"] = "send"
+    text: str = Field("", max_length=limits.TEXT_CHARACTERS)
+    index: StrictInt = -1
+    options: dict[str, Any] = Field(default_factory=dict)
+    preset: str | None = None
+    odds: StrictBool = False
+    system: str = Field("", max_length=limits.TEXT_CHARACTERS)
+    cast: list[CharacterBody] | None = Field(None, max_length=limits.CHOICES)
+    order: str = "random"
+
+
+class OpenConversations:
+    """The conversations that are open, which keep their KV caches."""
+
+    def __init__(self, service: Service, store: Store) -> None:
+        self._model, self._store = service.model, store
+        self._lock = threading.Lock()
+        self._open: OrderedDict[int, Chat | Room] = OrderedDict()
+
+    def get(self, id: int) -> Chat | Room:
+        with self._lock:
+            conversation = self._open.get(id)
+            if conversation is None or not conversation.is_current:  # a terminal may have written to it
+                conversation = self._model.resume(self._store, id)
+        return self.keep(conversation)
+
+    def keep(self, conversation: Chat | Room) -> Chat | Room:
+        id = conversation.id  # may wait for the store
+        with self._lock:
+            if id is not None:
+                self._open[id] = conversation
+                self._open.move_to_end(id)
+            if len(self._open) > _OPEN_AT_ONCE:
+                self._open.popitem(last=False)
+        return conversation
+
+    def for_turn(self, turn: TurnBody) -> Chat | Room:
+        if turn.id != _NEW:
+            return self.get(turn.id)
+        if turn.cast is None:
+            return self._model.chat(turn.system or None, recall=True, store=self._store)
+        cast = [Character(person.name, person.description) for person in turn.cast]
+        return self._model.room(cast, order=turn.order, scenario=turn.system, recall=True, store=self._store)
+
+    def remove(self, id: int) -> None:
+        self._store.remove(id)
+        with self._lock:
+            self._open.pop(id, None)
+
+
+def describe(conversation: Chat | Room) -> dict[str, Any]:
+    visible, recalled = set(conversation.visible), set(conversation.recalled)
+    messages = [
+        {
+            **{key: message[key] for key in ("role", "content", "name", "reasoning", "pinned") if key in message},
+            "state": "seen" if at in visible else "recalled" if at in recalled else "outside",
+        }
+        for at, message in enumerate(conversation.messages)
+    ]
+    return {
+        "id": conversation.id,
+        "messages": messages,
+        "used": conversation.used,
+        "cast": conversation.names if isinstance(conversation, Room) else None,
+    }
