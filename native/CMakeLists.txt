@@ -41,6 +41,10 @@ set(kernels
   rope.cpp rowwise.cpp sampling.cpp schedule.cpp session.cpp
 )
 
+file(GLOB formats CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} matmul/formats/*.h)
+list(JOIN formats "\"\n#include \"" formats)
+file(GENERATE OUTPUT all_formats.h CONTENT "#include \"${formats}\"\n")
+
 find_package(Threads REQUIRED)
 # A product is fused with a sum only where the code says so, so that every path rounds alike.
 add_compile_options(-ffp-contract=off -fno-math-errno -Wall -Wextra $<$<BOOL:${UNSPOOL_WERROR}>:-Werror>)
@@ -49,7 +53,7 @@ function(build_for target instruction_set)
   string(TOUPPER ${instruction_set} name)
   target_compile_definitions(${target} PRIVATE UNSPOOL_${name})
   target_compile_options(${target} PRIVATE ${${instruction_set}_flags})
-  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR})
   target_link_libraries(${target} PRIVATE Threads::Threads)
 endfunction()
 

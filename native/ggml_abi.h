@@ -10,7 +10,8 @@
 
 namespace unspool {
 
-// The ops and types that the kernels know. ggml's numbers for them are looked up by name at load.
+// The ops, and the types of activations and caches, that the kernels know.
+// ggml's numbers for them are looked up by name at load.
 enum class Op : uint8_t {
     Other,
     Leaf,
@@ -26,7 +27,7 @@ enum class Op : uint8_t {
     Experts,
     Attention
 };
-enum class Type : uint8_t { Other, F32, F16, I32, I64, Q4_0, Q5_0, Q8_0, Q4_K, Q5_K, Q6_K };
+enum class Type : uint8_t { Other, F32, F16, I32, I64, Q8_0 };
 
 template <class Meaning>
 struct Named {
@@ -42,8 +43,7 @@ inline constexpr Named<Op> OP_NAMES[] = {
     {"MUL_MAT", Op::Matmul}, {"MUL_MAT_ID", Op::Experts}, {"FLASH_ATTN_EXT", Op::Attention},
 };
 inline constexpr Named<Type> TYPE_NAMES[] = {
-    {"f32", Type::F32},   {"f16", Type::F16},   {"i32", Type::I32},   {"i64", Type::I64},   {"q4_0", Type::Q4_0},
-    {"q5_0", Type::Q5_0}, {"q8_0", Type::Q8_0}, {"q4_K", Type::Q4_K}, {"q5_K", Type::Q5_K}, {"q6_K", Type::Q6_K},
+    {"f32", Type::F32}, {"f16", Type::F16}, {"i32", Type::I32}, {"i64", Type::I64}, {"q8_0", Type::Q8_0},
 };
 
 inline std::array<Op, 256> ops_by_number{};

@@ -29,6 +29,7 @@ struct Hook : ExtraBufferType, TensorTraits {
 }  // namespace
 
 EXPORT size_t unspool_tensor_size() { return sizeof(Tensor); }
+EXPORT int unspool_covers_weights(int type_number) { return Kernel::of(type_number) != nullptr; }
 
 // `list` is ggml's list of extra buffer types. Returns false if ggml lacks an op or a type that the kernels know.
 EXPORT bool unspool_install(std::vector<BufferType*>* list, void* device, const char* (*op_name)(int),

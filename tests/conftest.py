@@ -11,6 +11,13 @@ from unspool.hub import names, resolve
 # A shell ignores Ctrl-C for its background jobs, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Each worker keeps to its own share of the cores, since the threads of two models would otherwise wait for each other.
+if hasattr(os, "sched_setaffinity") and (worker := os.environ.get("PYTEST_XDIST_WORKER")):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(
+        0, cores[int(worker.removeprefix("gw")) :: int(os.environ["PYTEST_XDIST_WORKER_COUNT"])] or cores
+    )
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -69,6 +76,7 @@ def tiny_gguf(tiny_folder, fetched):
     return fetched(f"{tiny_folder}:F32")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "fetched" in item.fixturenames:

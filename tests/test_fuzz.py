@@ -23,7 +23,7 @@ from unspool.cli.prompts import read_requests
 from unspool.cli.repl import slash
 from unspool.cli.repl.loop import Repl
 from unspool.hub import convert
-from unspool.sampling.presets import importing, toml
+from unspool.sampling.presets import formats, toml
 from unspool.server.app import create_app
 from unspool.tuning.cases import read_cases
 
@@ -115,15 +115,15 @@ def test_cases_and_prompts(fuzz):
 def test_presets(fuzz, model):
     def use(path):
         sampler = Sampler.load(path)
-        assert toml.loads(toml.dumps(sampler)) == sampler
-        assert all(sampler.export(tool) for tool in importing.TOOLS)
+        assert Sampler(*formats.loads(toml.dumps(sampler))) == sampler
+        assert all(sampler.export(tool) for tool in formats.WRITERS)
         model.generate("a", sampler=sampler).wait()
 
     rich = Sampler.from_options(
         **{k: v for k, v in OPTIONS.items() if k != "stop"}, dynatemp_range=0.5, repeat_penalty=2
     )
     with warnings.catch_warnings(action="ignore"):
-        texts = {tool: rich.export(tool) for tool in importing.TOOLS}
+        texts = {tool: rich.export(tool) for tool in formats.WRITERS}
     fuzz(use, [json.loads(text) if text[0] == "{" else text.encode() for text in texts.values()], rounds=300)
     fuzz(use, [tomllib.loads(toml.dumps(rich)), {"top_k": 1, "logit_bias": {"5": 1}}], dumps=tomli_w.dumps)
 

@@ -95,4 +95,7 @@ def test_the_benchmarks_run(fetched):
         capture_output=True,
         text=True,
     )
-    assert len(table.stdout.splitlines()) > 20
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.stdout.splitlines()[2:]]
+    results = {workload: result for workload, _, _, result, _ in rows}
+    assert {"one stream", "peak memory", "the default chain, 152k logits", "20 turns"} <= results.keys()
+    assert [row for row in rows if not re.search(r"\d", row[1]) or re.search(r"\b(nan|inf)\b", row[1] + row[3])] == []

@@ -15,7 +15,7 @@ from unspool.backends.llamacpp.native import lib
 def check_cells(core):
     cache, memory = core.cache, core.backend._memory
     held = Counter(cell for slot in cache.slots for cell in slot.cells.tolist())
-    assert len(held) == cache.cells.size - cache.cells.free and sum(held.values()) == cache.cells.holders.sum()
+    assert len(held) == cache.pool.size - cache.pool.num_free and sum(held.values()) == cache.pool.ref_counts.sum()
     lengths = {slot.id: len(slot.tokens) for slot in cache.slots if slot.id is not None}
     assert all(
         lib.llama_memory_seq_pos_max(memory, id) + 1 == lengths.get(id, 0)

@@ -1,8 +1,9 @@
 #include "matmul/kernel.h"
 
 #include <algorithm>
+#include <utility>
 
-#include "matmul/formats.h"
+#include "all_formats.h"  // written by CMake
 
 namespace unspool {
 namespace {
@@ -158,6 +159,17 @@ void multiply(const Product& p, char* scratch) {
 template <class Format, class Arithmetic = typename Format::Arithmetic>
 constexpr Kernel KERNEL{Arithmetic::GROUP, sizeof(typename Arithmetic::Input), convert<Arithmetic>, multiply<Format>};
 
+template <int NUMBER>
+constexpr const Kernel* kernel_or_null() {
+    if constexpr (Format<NUMBER>::WEIGHTS > 0) return &KERNEL<Format<NUMBER>>;
+    return nullptr;
+}
+
+template <int... NUMBERS>
+constexpr std::array<const Kernel*, sizeof...(NUMBERS)> table(std::integer_sequence<int, NUMBERS...>) {
+    return {kernel_or_null<NUMBERS>()...};
+}
+
 }  // namespace
 
 const int Kernel::PANEL_ROWS = ROWS;
@@ -166,27 +178,9 @@ size_t Kernel::scratch_bytes(size_t stride, int tokens) {
     return PANEL_BYTES + ROWS * (tokens * sizeof(float) + stride);
 }
 
-const Kernel* Kernel::of(Type type) {
-    switch (type) {
-        case Type::F32:
-            return &KERNEL<F32>;
-        case Type::F16:
-            return &KERNEL<F16>;
-        case Type::Q8_0:
-            return &KERNEL<Q8_0>;
-        case Type::Q4_0:
-            return &KERNEL<Nibbles<4>>;
-        case Type::Q5_0:
-            return &KERNEL<Nibbles<5>>;
-        case Type::Q4_K:
-            return &KERNEL<KNibbles<4>>;
-        case Type::Q5_K:
-            return &KERNEL<KNibbles<5>>;
-        case Type::Q6_K:
-            return &KERNEL<Q6_K>;
-        default:
-            return nullptr;
-    }
+const Kernel* Kernel::of(int type_number) {
+    static constexpr auto BY_NUMBER = table(std::make_integer_sequence<int, 256>());
+    return BY_NUMBER[uint8_t(type_number)];
 }
 
 }  // namespace unspool

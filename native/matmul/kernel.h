@@ -28,7 +28,7 @@ struct Kernel {
 
     static size_t scratch_bytes(size_t stride, int tokens);
     // Null for a format that is not covered.
-    static const Kernel* of(Type type);
+    static const Kernel* of(int type_number);
 };
 
 }  // namespace unspool

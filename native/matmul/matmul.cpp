@@ -16,7 +16,7 @@ const Kernel* kernel_for(const Tensor* node) {
     const Tensor *weights = node->src[0], *x = node->src[1];
     bool plain = !weights->extra && weights->nb[0] <= weights->nb[1] && weights->ne[3] == 1;
     bool whole_blocks = weights->ne[0] > 0 && weights->ne[0] % BLOCK == 0;
-    return plain && whole_blocks && x->has_float_rows() && node->has_float_rows() ? Kernel::of(weights->type())
+    return plain && whole_blocks && x->has_float_rows() && node->has_float_rows() ? Kernel::of(weights->type_number)
                                                                                   : nullptr;
 }
 

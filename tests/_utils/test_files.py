@@ -126,3 +126,14 @@ def test_a_name_that_toml_wants_quoted(tmp_path, name):
     (tmp_path / "cast.toml").write_text(f"[characters.{name}]\n", "utf-8")
     with pytest.raises(InputError, match="Put quotes around"):
         read_cast(tmp_path / "cast.toml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["Hi, é", "Привет, world and more", "你好 hello there", "x" * 300_000 + "é"], ids=len)
+def test_unicode_in_any_encoding(text, encoding):
+    assert files.decode(f"{text}\r\n".encode(encoding), "it") == f"{text}\n"
+
+
+def test_a_code_page_is_refused_and_not_guessed():
+    with pytest.raises(InputError, match=r"it, line 2.*Save it as UTF-8"):
+        files.decode("prompt\nCafé".encode("cp1252"), "it")

@@ -12,7 +12,8 @@ from tests.support import tiny
 from unspool.backends.base import Chunk
 from unspool.backends.llamacpp import native
 from unspool.backends.llamacpp.loader import open_gguf
-from unspool.config.settings import Settings, layers_that_fit, size_pool
+from unspool.backends.sizing import layers_that_fit, size_pool
+from unspool.config.settings import Settings
 from unspool.hub.convert import writer
 
 

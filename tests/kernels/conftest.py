@@ -7,7 +7,8 @@ def pytest_generate_tests(metafunc):
     if "run" in metafunc.fixturenames:
         option = metafunc.config.getoption
         builds = support.BUILDS if option("--full") else option("--build")
-        metafunc.parametrize("run", ["installed", *builds], indirect=True, scope="session")
+        compiled_once = [pytest.param(build, marks=pytest.mark.xdist_group(build)) for build in builds]
+        metafunc.parametrize("run", ["installed", *compiled_once], indirect=True, scope="session")
 
 
 @pytest.fixture(scope="session")

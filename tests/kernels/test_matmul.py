@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from tests.kernels.support import THREADS, values
+from unspool._utils import extension
 from unspool.backends.llamacpp.ggml import TYPES
 
 # Where a unit of each quantised format has F16 numbers. Any bytes are valid elsewhere.
@@ -18,7 +19,7 @@ SHAPES = [
 
 
 def unit(kind):
-    return 256 if "K" in kind else 32
+    return max(32, gguf.GGML_QUANT_SIZES[TYPES[kind]][0])
 
 
 def random_weights(graph, kind, shape, chance, fill=None):
@@ -41,6 +42,11 @@ def eight_bit(shape, chance):
 
 def assert_product(result, x, weights, tolerance=2e-5):
     assert (np.abs(result - x @ weights.T) <= tolerance * (np.abs(x) @ np.abs(weights).T)).all()
+
+
+def test_every_format_is_tested_here():
+    covers = extension.load().library.unspool_covers_weights
+    assert {name for name, number in TYPES.items() if covers(number)} == set(KINDS)
 
 
 @pytest.mark.parametrize("threads", THREADS)

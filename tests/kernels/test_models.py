@@ -201,9 +201,9 @@ print(model.info.kernels, model.generate("a", **{options}).tokens, sep="\\n")"""
 
 def test_the_self_check_notices_kernels_that_do_nothing_or_are_not_asked():
     session = new_session()
-    assert selfcheck.mismatch(session.entered, session.taken) is None
-    assert selfcheck.mismatch(lambda: session.entered(b"\1"), session.taken) == "RMS norm"
-    assert selfcheck.mismatch(session.entered, lambda: 0) == "taking over ops"
+    assert selfcheck.mismatch(session.entered, session.taken, ["q8_0"]) is None
+    assert selfcheck.mismatch(lambda: session.entered(b"\1"), session.taken, []) == "RMS norm"
+    assert selfcheck.mismatch(session.entered, lambda: 0, []) == "taking over ops"
 
 
 def test_weights_are_repacked_only_for_stock_kernels(fetched):

@@ -7,7 +7,7 @@ from unspool.errors import UnspoolError
 _MODULES = {
     "transformers": ("torch", "transformers"),
     "server": ("fastapi", "uvicorn", "prometheus_client"),
-    "tune": ("optuna", "matplotlib", "sacrebleu", "wordfreq", "torch", "transformers"),
+    "tune": ("optuna", "matplotlib", "sacrebleu", "wordfreq", "requests", "torch", "transformers"),
     "postgres": ("psycopg",),
     "ray": ("ray",),
 }

@@ -1,6 +1,5 @@
 """Where Unspool stores things, and how it reads and writes whole files."""
 
-import codecs
 import json
 import os
 import secrets
@@ -19,13 +18,7 @@ StrPath = str | os.PathLike[str]
 MOST_BYTES = 2**30
 """For a file that is read whole."""
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 
 
 def located(path: StrPath) -> Path:
@@ -47,13 +40,18 @@ def home() -> Path:
     return platformdirs.user_data_path("unspool", appauthor=False)
 
 
+def encoding_of(data: bytes) -> str:
+    """Code pages are left out on purpose: a wrong guess among them garbles text silently."""
+    import chardet
+
+    found = chardet.detect(data, include_encodings=_UNICODE, no_match_encoding="utf-8")
+    return found["encoding"] or "utf-8"
+
+
 def decode(data: bytes, name: str) -> str:
-    """Decode text as editors save it: UTF-8, UTF-16 or UTF-32, with any kind of line end."""
-    encoding = next((found for mark, found in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and data[:200].count(0) * 4 > len(data[:200]):
-        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
+    """Decode UTF-8, UTF-16 or UTF-32, with any kind of line end."""
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: this is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None

@@ -1,1 +1,1 @@
-"""What does the arithmetic. Each backend implements `base.Backend`."""
+"""The libraries that run the model. Each backend implements `base.Backend`."""

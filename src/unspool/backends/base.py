@@ -18,7 +18,7 @@ Logits = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class Info:
-    """What a loaded model is, and how its cache is sized."""
+    """What a loaded model is, and how its KV cache is sized."""
 
     path: Path
     architecture: str
@@ -32,7 +32,7 @@ class Info:
     threads: int
     can_shift: bool
     can_rewind: bool = True
-    """Whether `truncate` usually succeeds, so that a wrong guess is cheap to take back."""
+    """Whether `truncate` usually succeeds, so that a rejected draft token is cheap to take back."""
     kernels: str = ""
     """What does the arithmetic, such as "unspool avx2", or "llama.cpp" with the reason."""
     gpu_layers: int = 0
@@ -65,7 +65,9 @@ class Interrupted(Exception):
 
 
 class Backend(ABC):
-    """A model and its pool of cells. One thread calls it; only `interrupt` may come from another.
+    """A model and its KV cache, whose cells each hold one token's keys and values.
+
+    One thread calls it; only `interrupt` may come from another.
 
     Sequences are numbered from 0 to `max_sequences - 1`. The caller counts cells and never asks for more
     than the pool holds. A method that returns False has declined: its sequence must then be cleared.

@@ -194,7 +194,7 @@ class LoadOptions(GenerateOptions, total=False):
     """The keywords of `load`."""
 
     backend: Literal["llama.cpp", "transformers"] | None
-    """What does the arithmetic."""
+    """The library that runs the model."""
     context: int | None
     """Tokens that one sequence may hold. Default: the model's own, up to 32,768 and within memory."""
     batch_size: int | None

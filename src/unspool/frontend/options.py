@@ -12,9 +12,9 @@ from unspool.config.params import Checked, Param, param, params_of, strings
 from unspool.config.settings import Settings
 from unspool.errors import OptionError, suggest
 from unspool.sampling import Sampler, Temperature
-from unspool.sampling.constraints.matcher import parse_schema
-from unspool.sampling.sampler import ORDERS
+from unspool.sampling.constraints.schema import parse_schema
 from unspool.sampling.stage import stage_options
+from unspool.sampling.stage_list import ORDERS
 from unspool.sampling.transforms import Transform, parse_transforms
 
 DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from unspool.engine.jobs.branch import Choice
 from unspool.frontend.events import Event, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart
 from unspool.sampling.logprobs import TokenReport
+from unspool.text.parsers.base import ToolCallParser, ToolFormat
 from unspool.text.reasoning import ReasoningParser
-from unspool.text.tool_calls import ToolCallParser, ToolFormat
 
 
 class ReplyParser:

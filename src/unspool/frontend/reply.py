@@ -9,7 +9,7 @@ from unspool.engine.jobs.branch import Choice, FinishReason
 from unspool.frontend.events import Event, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
 from unspool.frontend.output import OutputStream
 from unspool.sampling.logprobs import TokenReport
-from unspool.text.tool_calls import CallPiece
+from unspool.text.parsers.base import CallPiece
 
 
 @dataclass(frozen=True, slots=True)

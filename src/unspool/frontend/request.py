@@ -8,7 +8,7 @@ from unspool.engine.kv_cache.slot import CacheScope
 from unspool.engine.window import Window
 from unspool.frontend.options import Options
 from unspool.sampling import Sampler
-from unspool.text.tool_calls import ToolFormat
+from unspool.text.parsers.base import ToolFormat
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a config.json says about whether a model can write text at all."""
+"""Check from its config.json that a model is a causal language model, and needs no remote code."""
 
 from collections.abc import Mapping
 from pathlib import Path

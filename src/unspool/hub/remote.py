@@ -1,4 +1,4 @@
-"""The Hugging Face hub, with its failures put into words."""
+"""Downloads from the Hugging Face hub, with its errors turned into ours."""
 
 import errno
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""From what a user calls a model to files on this machine, fetching and converting if need be."""
+"""Resolve a model's name to local files, downloading and converting them if need be."""
 
 import hashlib
 import json

@@ -1,9 +1,12 @@
 """Sampling as small stages that compose. See docs/sampling.md."""
 
+from typing import TYPE_CHECKING
+
+from unspool._utils.discovery import submodules
 from unspool.config.params import param
 from unspool.sampling.candidates import Candidates
 from unspool.sampling.sampler import Sampler
-from unspool.sampling.stage import Stage, Step
+from unspool.sampling.stage import STAGES, Stage, Step
 from unspool.sampling.stages.adaptive import AdaptiveP, Mirostat
 from unspool.sampling.stages.bias import LogitBias
 from unspool.sampling.stages.penalties import DRY, FrequencyPenalty, NoRepeatNGram, PresencePenalty, RepetitionPenalty
@@ -17,3 +20,10 @@ __all__ = [
     "RepetitionPenalty", "Sampler", "Stage", "Step", "TailFree", "Temperature", "TopA", "TopK", "TopNSigma", "TopP",
     "Typical", "param",
 ]  # fmt: skip
+
+# A new file in stages/ needs no line above: that only tells editors and type checkers of it.
+submodules("unspool.sampling.stages")
+if not TYPE_CHECKING:
+    _found = {name: stage for name, stage in STAGES.items() if name not in __all__}
+    globals().update(_found)
+    __all__.extend(_found)

@@ -1,4 +1,4 @@
-"""One sequence's way from logits to a token: masks, stages, the draw, transforms, and the state they keep."""
+"""The sampler chain of one sequence: masks, stages, the draw and transforms, with their state."""
 
 import copy
 import math
@@ -14,8 +14,8 @@ from unspool.sampling.candidates import Candidates, Floats, Ids
 from unspool.sampling.constraints.matcher import Constraint
 from unspool.sampling.draw import draw
 from unspool.sampling.fused import FusedStages, fuse
-from unspool.sampling.sampler import Sampler
 from unspool.sampling.stage import Step, name_of
+from unspool.sampling.stage_list import StageList
 from unspool.sampling.structure import DialogueTokens
 from unspool.sampling.transforms import REDRAW, Action, Transform, for_reply
 
@@ -36,7 +36,7 @@ class AllTokensMasked(SamplingError):
 class SamplerChain:
     def __init__(
         self,
-        sampler: Sampler,
+        sampler: StageList,
         tokenizer: Tokenizer,
         prompt: Sequence[int],
         *,
@@ -71,13 +71,13 @@ class SamplerChain:
         """The tokens that a constraint leaves no choice about."""
         return self._constraint.forced() if self._constraint else []
 
-    def with_sampler(self, sampler: Sampler, seed: int) -> "SamplerChain":
+    def with_sampler(self, sampler: StageList, seed: int) -> "SamplerChain":
         """A fork that has drawn nothing yet, with other stages."""
         clone = self.fork(seed)
         clone._use(sampler)
         return clone
 
-    def _use(self, sampler: Sampler) -> None:
+    def _use(self, sampler: StageList) -> None:
         self._stages = [stage for stage in sampler if not stage.is_off]
         for stage in self._stages:
             stage.check(self._tokenizer)
@@ -126,7 +126,7 @@ class SamplerChain:
         """Up to `count` likeliest picks, with their log-probabilities, for beam search.
 
         A log-probability is the token's share of the final distribution, times the model's own probability of
-        all that survived. So stages that only remove tokens leave the model's odds as they are.
+        all that survived. So stages that only remove tokens leave the model's log-probabilities as they are.
         """
         step = self._step()
         masked = self._mask(logits)

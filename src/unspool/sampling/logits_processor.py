@@ -10,14 +10,14 @@ from transformers import LogitsProcessor
 from unspool.backends.transformers.tokenizer import TransformersTokenizer
 from unspool.sampling.chain import SamplerChain, Trace
 from unspool.sampling.draw import hash64
-from unspool.sampling.sampler import Sampler
+from unspool.sampling.stage_list import StageList
 from unspool.sampling.transforms import parse_transforms
 
 
 class SamplerProcessor(LogitsProcessor):
     """Returns the logits that the stages leave. With a transform or a seed it draws too, and leaves only that token."""
 
-    def __init__(self, sampler: Sampler, tokenizer: Any, transform: Any = (), seed: int | None = None) -> None:
+    def __init__(self, sampler: StageList, tokenizer: Any, transform: Any = (), seed: int | None = None) -> None:
         self._sampler = sampler
         self._source = tokenizer
         self._tokenizer: TransformersTokenizer | None = None

@@ -1,4 +1,4 @@
-"""What can be told about a drawn token: its odds, its rivals, and what each stage did."""
+"""A sampled token's log-probability, its top alternatives, and what each stage removed."""
 
 import math
 from dataclasses import dataclass
@@ -31,13 +31,13 @@ def report(token: int, trace: Trace, alternatives: int, tokenizer: Tokenizer) ->
     raw, final = trace[0][1], trace[-1][1]
     raw_total, final_total = raw.log_total, final.log_total
 
-    def odds(token: int) -> TokenLogprob:
+    def logprob_of(token: int) -> TokenLogprob:
         probability = math.exp(final.logit_of(token) - final_total)
         removed_by = None if probability else next((n for n, left in trace if left.logit_of(token) == -math.inf), None)
         return TokenLogprob(token, tokenizer.decode([token]), raw.logit_of(token) - raw_total, probability, removed_by)
 
     return TokenReport(
-        **vars(odds(token)),
-        top=tuple(odds(rival) for rival, _ in raw.ranked(alternatives)) if alternatives else (),
+        **vars(logprob_of(token)),
+        top=tuple(logprob_of(other) for other, _ in raw.ranked(alternatives)) if alternatives else (),
         stages=tuple((name, left.count()) for name, left in trace[1:]),
     )

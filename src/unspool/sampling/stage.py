@@ -1,4 +1,4 @@
-"""What a stage is, what it sees, and the list of all stages that keywords and presets can name."""
+"""The base class of sampling stages, and their registry, which keywords and presets look names up in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

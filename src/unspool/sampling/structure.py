@@ -1,4 +1,4 @@
-"""The tokens that give a dialogue its shape. Penalising them turns it into a monologue."""
+"""The tokens that repetition penalties spare, since penalising them turns a dialogue into a monologue."""
 
 import re
 from collections.abc import Sequence

@@ -1,1 +1,1 @@
-"""Text on its way in and out: chat templates, stop strings, whole characters."""
+"""Chat templates, detokenizing, stop strings, and parsers for reasoning and tool calls."""

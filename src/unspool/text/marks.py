@@ -1,4 +1,4 @@
-"""Invisible marks that travel through a template with users' text, so that it can be found again and stays text."""
+"""Sentinel strings put into messages before rendering: they locate each message, and escape special tokens in it."""
 
 import re
 import secrets

@@ -1,4 +1,4 @@
-"""Render messages with a model's chat template, however picky, and tell where each one landed."""
+"""Render messages with a model's chat template, and locate each message in the result."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -122,10 +122,12 @@ def quote_labels(text: str, names: Sequence[str]) -> str:
     return re.sub(rf"(?<=[\n\r\u2028\u2029])(?=[ \t*]*(?:{any_of(names)})[ *]*:)", "> ", text, flags=re.IGNORECASE)
 
 
-def _search(text: str, entries: Sequence[Entry], guesses: dict[int, tuple[int, int]]) -> dict[int, tuple[int, int]]:
+def _search(
+    text: str, entries: Sequence[Entry], marked_spans: dict[int, tuple[int, int]]
+) -> dict[int, tuple[int, int]]:
     """For a template that looks at the contents, and so renders marked ones differently."""
     spans, at = {}, 0
-    for number in sorted(guesses, key=guesses.__getitem__):
+    for number in sorted(marked_spans, key=marked_spans.__getitem__):
         core = entries[number]["content"].strip()
         if (start := text.find(core, at)) >= 0:
             at = start + len(core)

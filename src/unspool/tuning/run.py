@@ -81,7 +81,7 @@ def tune(
             stored, experiment(config, ranges=[ranges or {}, sorted(only or ())], samples=[units, goal.floor]), folder
         )
         with closing(RayExecutor(config, plan.ray) if plan.ray else LocalExecutor(config)) as executor:
-            context, default = executor.call("facts")
+            context, default = executor.call("model_defaults")
             search = Optimizer(
                 stored, executor, search_space(ranges or {}, only, fixed, context), goal, units, sampler_for
             )

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 import unspool
 from tests.support.fake import CHATML, FakeTokenizer, babble, fake_model, last_view, only
 from tests.text.test_detokenizer import in_pieces
-from unspool.text import tool_calls
+from unspool.text.parsers import hermes
+from unspool.text.parsers.base import ToolCallParser
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 5}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}, {"name": "time"}]
@@ -72,8 +73,8 @@ def test_even_a_babbling_model_keeps_to_the_schema(kind, choice, control):
 @given(st.lists(st.integers(0, 300), max_size=40))
 def test_calls_are_read_however_the_text_is_split(cuts):
     arguments = [{"a": ["}", '\\"']}, {}]
-    text = "See <tool\n" + "\n".join(tool_calls.write_call(f"f{at}", one) for at, one in enumerate(arguments))
-    reader = tool_calls.ToolCallParser(tool_calls.HERMES)
+    text = "See <tool\n" + "\n".join(hermes.write_call(f"f{at}", one) for at, one in enumerate(arguments))
+    reader = ToolCallParser(hermes.HERMES)
     results = [reader.push(piece) for piece in in_pieces(text, cuts)] + [reader.push("", last=True)]
     assert "".join(shown for shown, _ in results) == "See <tool"
     streamed = [

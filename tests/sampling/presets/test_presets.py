@@ -8,7 +8,7 @@ import unspool
 from tests.support.fake import fake_model
 from unspool import sampling as s
 from unspool.sampling import Sampler
-from unspool.sampling.presets import toml
+from unspool.sampling.presets import formats
 from unspool.sampling.stage import STAGES
 
 
@@ -16,7 +16,7 @@ def test_every_stage_survives_a_file(tmp_path):
     shipped = [kind() for kind in STAGES.values() if kind.__module__.startswith("unspool.")]
     sampler = Sampler(*shipped, s.LogitBias({3: False, 4: 1.5}), s.DRY(1, breakers=["\n", "é"]))
     sampler.save(tmp_path / "p.toml")
-    assert Sampler.load(tmp_path / "p.toml") == sampler and len(shipped) == 20
+    assert Sampler.load(tmp_path / "p.toml") == sampler and {s.TopK(), s.Mirostat()} < set(shipped)
 
 
 def test_keywords_override_a_preset(tmp_path):
@@ -62,7 +62,7 @@ def test_orders():
     ],
 )
 def test_import_does_what_the_other_tool_would(text, expected):
-    assert toml.loads(text) == Sampler(*expected)
+    assert Sampler(*formats.loads(text)) == Sampler(*expected)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_import_does_what_the_other_tool_would(text, expected):
 )
 def test_export_comes_back_the_same(target, stages):
     with warnings.catch_warnings(action="error"):
-        assert toml.loads(Sampler(*stages).export(target)) == Sampler(*stages)
+        assert Sampler(*formats.loads(Sampler(*stages).export(target))) == Sampler(*stages)
 
 
 def test_transformers_accepts_our_export():

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.server.support import hosted
 from tests.support.fake import babble, fake_model, saying
 from unspool import Store
-from unspool.sampling.presets.toml import BUILT_IN
+from unspool.server.presets import BUILT_IN
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not installed")

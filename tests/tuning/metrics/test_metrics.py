@@ -5,10 +5,10 @@ import pytest
 
 from tests.support.fake import fake_model
 from unspool.tuning.cases import read_cases
-from unspool.tuning.evaluation.generators import Output
 from unspool.tuning.metrics import measures
 from unspool.tuning.metrics.bertscore import BertScore
 from unspool.tuning.metrics.scorer import Scorer, checked_scoring
+from unspool.tuning.output import Output
 
 ENGLISH, RUSSIAN = read_cases("dialogue-en"), read_cases("dialogue-ru")
 

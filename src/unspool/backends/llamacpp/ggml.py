@@ -4,14 +4,12 @@ import ctypes
 from typing import Any, Self
 
 import numpy as np
+from llama_cpp import GGML_TYPE_COUNT
 from llama_cpp._ggml import libggml
 from numpy.typing import ArrayLike, NDArray
 
 Tensor = ctypes.c_void_p
 _Span = ctypes.c_uint8 * 2**40  # one array type for all sizes, since making a type is slow
-
-TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q5_0": 6, "q8_0": 8, "q4_K": 12, "q5_K": 13, "q6_K": 14, "i32": 26, "i64": 27}
-"""The types that the kernels cover, with the numbers that GGUF files use for them."""
 
 
 class _InitParams(ctypes.Structure):
@@ -24,6 +22,10 @@ def call(name: str, returns: Any, *arguments: Any) -> Any:
     function.restype = returns
     plain = {float: ctypes.c_float, int: ctypes.c_int64}
     return function(*(plain[type(value)](value) if type(value) in plain else value for value in arguments))
+
+
+TYPES: dict[str, int] = {call("ggml_type_name", ctypes.c_char_p, n).decode(): n for n in range(GGML_TYPE_COUNT)}
+"""ggml's types, with the numbers that GGUF files use for them."""
 
 
 class Graph:

@@ -59,7 +59,8 @@ class Kernels(NamedTuple):
         """
         if self.ours is None or self.ours.instruction_set == "neon":
             return True
-        uncovered = sum(count for kind, count in weights_by_type.items() if kind not in ggml.TYPES.values())
+        covers = self.ours.library.unspool_covers_weights
+        uncovered = sum(count for kind, count in weights_by_type.items() if not covers(kind))
         return uncovered > sum(weights_by_type.values()) / 10
 
 
@@ -91,7 +92,8 @@ def _installed() -> extension.Extension | str:
     except AttributeError:
         return "this build of llama.cpp does not export the functions that Unspool's kernels need"
     session = Session(library)
-    failed = selfcheck.mismatch(session.entered, session.taken)
+    covered = [name for name, number in ggml.TYPES.items() if library.unspool_covers_weights(number)]
+    failed = selfcheck.mismatch(session.entered, session.taken, covered)
     return found if failed is None else f"Unspool's kernels failed their self-check, at {failed}"
 
 

@@ -10,7 +10,8 @@ from unspool.backends.llamacpp import bench_results, kernels, native, preflight
 from unspool.backends.llamacpp.backend import CACHE_TYPES, LlamaBackend
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.backends.llamacpp.native import lib
-from unspool.config.settings import Settings, layers_that_fit, size_pool
+from unspool.backends.sizing import layers_that_fit, size_pool
+from unspool.config.settings import Settings
 from unspool.errors import ModelError, OptionError
 
 _PLAIN_ROTARY = (lib.LLAMA_ROPE_TYPE_NORM, lib.LLAMA_ROPE_TYPE_NEOX)
@@ -146,7 +147,7 @@ def _gpu_layers(header: Header, settings: Settings, cache_bytes: int, gpu_memory
 
 
 def _rotates_plainly(model: Any, header: Header, context: int) -> bool:
-    """Whether renumbering cells is valid. llama.cpp's own answer is yes for learned positions too."""
+    """Whether a context shift is valid, which takes plain RoPE. llama.cpp says yes for learned positions too."""
     return (
         lib.llama_model_rope_type(model) in _PLAIN_ROTARY
         and "position_embd.weight" not in header.tensors

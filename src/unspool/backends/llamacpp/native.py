@@ -1,4 +1,4 @@
-"""The native library: starting it, hearing its complaints, and loading weights."""
+"""libllama: initialising it, capturing its error log, and loading weights."""
 
 import ctypes
 import logging
@@ -80,7 +80,7 @@ def load_model(paths: Sequence[Path], **fields: Any) -> Any:
 
 
 def new_context(model: Any, **fields: Any) -> Any:
-    """Create a pool of cells, with `fields` set in llama.cpp's context parameters."""
+    """Create a llama.cpp context and its KV cache, with `fields` set in llama.cpp's context parameters."""
     params = lib.llama_context_default_params()
     for name, value in fields.items():
         setattr(params, name, value)

@@ -5,9 +5,8 @@ from contextlib import AbstractContextManager
 
 import numpy as np
 
-from unspool.backends.llamacpp.ggml import TYPES, Graph, Tensor, call
+from unspool.backends.llamacpp.ggml import Graph, Tensor, call
 
-_WEIGHTS = [kind for kind in TYPES if kind not in ("i32", "i64")]
 # Of a result's largest value. Stock rounds activations to 8 bits, which moves it by under 0.01.
 _TOLERANCE = 0.03
 
@@ -18,13 +17,13 @@ def _noise(*shape: int) -> np.ndarray:
     return np.sin(np.arange(count, 2 * count) ** 2 % 1009).reshape(shape)
 
 
-def _build(graph: Graph) -> dict[str, Tensor]:
+def _build(graph: Graph, weight_types: list[str]) -> dict[str, Tensor]:
     op, given = graph.op, graph.input
     x, values = given(_noise(9, 256)), _noise(17, 256)
     normed = op("mul", op("rms_norm", x, 1e-5), given(_noise(256)))
     nodes = {"RMS norm": normed, "SwiGLU": op("add", op("swiglu_split", x, normed), x)}
     nodes["choosing rows"] = one = op("get_rows", x, given([7], "i32"))
-    for kind in _WEIGHTS:
+    for kind in weight_types:
         weights = given(values, kind)
         nodes |= {f"{kind} prefill": op("mul_mat", weights, x), f"{kind} decoding": op("mul_mat", weights, one)}
     experts = given(_noise(3, 18, 64), "q8_0"), given(_noise(2, 1, 64)), given([[2, 0], [1, 2]], "i32")
@@ -41,10 +40,12 @@ def _build(graph: Graph) -> dict[str, Tensor]:
     return nodes
 
 
-def mismatch(ours: Callable[[], AbstractContextManager[object]], taken: Callable[[], int]) -> str | None:
+def mismatch(
+    ours: Callable[[], AbstractContextManager[object]], taken: Callable[[], int], weight_types: list[str]
+) -> str | None:
     """The op on which the two disagree, if any. Graphs run on our kernels within `ours`, and `taken` counts nodes."""
     with Graph() as graph:
-        nodes = _build(graph)
+        nodes = _build(graph, weight_types)
         results = {name: graph.memory(node).view(np.float32) for name, node in nodes.items()}
         graph.run(1)
         stock = {name: result.copy() for name, result in results.items()}

@@ -9,11 +9,12 @@ import transformers
 
 from unspool._utils import machine
 from unspool.backends.base import Backend, Info
+from unspool.backends.sizing import size_pool
 from unspool.backends.transformers.backend import KeyValueBackend, StatefulBackend
 from unspool.backends.transformers.probe import probe_model
 from unspool.backends.transformers.quiet import quietly
 from unspool.backends.transformers.tokenizer import TransformersTokenizer
-from unspool.config.settings import Settings, size_pool
+from unspool.config.settings import Settings
 from unspool.errors import ModelError, OptionError
 
 _RECOMMENDED = {"repetition_penalty": "repeat_penalty"} | {n: n for n in ("temperature", "top_k", "top_p", "min_p")}

@@ -1,4 +1,4 @@
-"""Find out by trying what a model's cache allows. Whatever is in doubt is answered with no."""
+"""Probe whether a model's KV cache can be batched, truncated and shifted. Doubt counts as no."""
 
 import inspect
 from dataclasses import dataclass

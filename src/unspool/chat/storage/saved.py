@@ -10,6 +10,7 @@ from unspool._utils import files
 from unspool.chat.message import Message, parse_messages
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
+from unspool.sampling import Sampler
 from unspool.sampling.presets import toml
 
 FORMAT, VERSION = "unspool-chat", 1
@@ -51,7 +52,7 @@ def checked_options(plain: Any) -> dict[str, Any]:
     """The inverse of `plain_options`."""
     if not isinstance(plain, dict):
         raise InputError("options must be an object.")
-    return request_options.checked({k: toml.rebuild(v) if k in _SAMPLERS else v for k, v in plain.items()})
+    return request_options.checked({k: Sampler(*toml.rebuild(v)) if k in _SAMPLERS else v for k, v in plain.items()})
 
 
 def message_form(message: Message) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from unspool.backends.tokenizer import Tokenizer, any_of
 from unspool.errors import OptionError, suggest
-from unspool.sampling.constraints.matcher import COMPACT_JSON, closed, parse_schema
-from unspool.text import tool_calls
+from unspool.sampling.constraints.schema import COMPACT_JSON, closed, parse_schema
+from unspool.text.parsers import format_of, hermes
 from unspool.text.template import ChatTemplate, Entry
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -41,13 +41,11 @@ class ToolSet:
         if len(self._schemas) < len(functions):
             raise OptionError("Two tools have the same name. Give each its own.")
         self._tokenizer = tokenizer
-        native = tool_calls.format_of(template.source)
-        self.format = native or tool_calls.HERMES
+        native = format_of(template.source)
+        self.format = native or hermes.HERMES
         self.variables = {"tools": [{"type": "function", "function": f} for f in functions]} if native else {}
         listed = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
-        preface = _PREFACE.format(
-            functions=template.guard(listed), example=tool_calls.write_call("NAME", {"key": "value"})
-        )
+        preface = _PREFACE.format(functions=template.guard(listed), example=hermes.write_call("NAME", {"key": "value"}))
         self.preface = "" if native else preface
 
     def grammar(self, choice: str, *, several: bool) -> str | None:
@@ -103,10 +101,10 @@ def for_template(entry: Entry, extra: Mapping[str, Any], template: ChatTemplate)
         }
         for call in extra.get("tool_calls", ())
     ]
-    if tool_calls.format_of(template.source):
+    if format_of(template.source):
         return {**entry, **template.guard({**extra, **({"tool_calls": calls} if calls else {})})}
     if entry["role"] == "tool":
         return {"role": "user", "content": f"<tool_response>\n{entry['content']}\n</tool_response>"}
-    written = [tool_calls.write_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+    written = [hermes.write_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
     content = "\n".join(filter(None, [entry["content"], *map(template.guard, written)]))
     return {**entry, **template.guard({key: extra[key] for key in extra.keys() & {"name"}}), "content": content}

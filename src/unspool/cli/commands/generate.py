@@ -80,11 +80,11 @@ def _stream(reply: Reply) -> None:
 def _explain(reply: Reply) -> None:
     reports = reply.logprobs or []
     rules = list(dict.fromkeys(name for report in reports for name, _ in report.stages))
-    rows: list[list[object]] = [["token", "model's odds", *rules, "final odds"]]
+    rows: list[list[object]] = [["token", "model's p", *rules, "final p"]]
     for report in reports:
         left = dict(report.stages)
-        odds = f"{math.exp(report.logprob):.1%}"
-        rows.append([repr(report.text), odds, *(left.get(rule, "") for rule in rules), f"{report.probability:.1%}"])
+        before = f"{math.exp(report.logprob):.1%}"
+        rows.append([repr(report.text), before, *(left.get(rule, "") for rule in rules), f"{report.probability:.1%}"])
     print()
     terminal.table(rows)
 

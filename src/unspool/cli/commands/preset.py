@@ -4,7 +4,7 @@ import argparse
 
 from unspool.cli import flags
 from unspool.sampling import Sampler
-from unspool.sampling.presets import importing, toml
+from unspool.sampling.presets import formats, toml
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "file",
         help="A preset, a generation_config.json, a SillyTavern preset, a Modelfile, or llama.cpp flags in a file.",
     )
-    parser.add_argument("--to", choices=["unspool", *importing.TOOLS], default="unspool", help="The form to print.")
+    parser.add_argument("--to", choices=["unspool", *formats.WRITERS], default="unspool", help="The form to print.")
     flags.add_plugin(parser)
 
 

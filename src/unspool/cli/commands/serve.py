@@ -11,7 +11,7 @@ from unspool.chat.storage.store import Store
 from unspool.cli import flags, terminal
 from unspool.errors import InputError, OptionError
 from unspool.sampling import Sampler
-from unspool.sampling.presets import toml
+from unspool.server.presets import BUILT_IN
 
 _GRACE = 120  # seconds that replies get to finish at shutdown
 
@@ -49,7 +49,7 @@ def _presets(places: list[str]) -> dict[str, Sampler]:
     paths = [
         path for place in map(Path, places) for path in (sorted(place.glob("*.toml")) if place.is_dir() else [place])
     ]
-    return {**toml.BUILT_IN, **{path.stem: Sampler.load(path) for path in paths}}
+    return {**BUILT_IN, **{path.stem: Sampler.load(path) for path in paths}}
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,6 +1,6 @@
 """The user's lines: typed, with editing and completion, or piped."""
 
-import codecs
+import io
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,14 +10,9 @@ from unspool._utils import files
 
 def piped() -> Iterator[str]:
     """Each line as it arrives, so that another program can hold a conversation."""
-    if sys.stdin is None:
-        return
-    for number, line in enumerate(sys.stdin.buffer, 1):
-        if number == 1 and (line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or b"\0" in line[:2]):
-            rest = files.read_all(sys.stdin.buffer, "Standard input")
-            yield from files.decode(line + rest, "Standard input").removesuffix("\n").split("\n")
-            return
-        yield line.decode("utf-8-sig", "replace").rstrip("\r\n")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding=files.encoding_of(sys.stdin.buffer.peek()), errors="replace", newline=None)  # type: ignore[attr-defined]
+        yield from (line.removesuffix("\n") for line in sys.stdin)
 
 
 def typed(

@@ -134,11 +134,11 @@ class Llama(Rotary):
 
     def tensors(self) -> list[Tensor]:
         scaled = self.rope["rope_type"] == "llama3"
-        extra = [Tensor("rope_freqs.weight", (self.head_size // 2,), self._slowdowns)] if scaled else []
+        extra = [Tensor("rope_freqs.weight", (self.head_size // 2,), self._rope_factors)] if scaled else []
         return [*super().tensors(), *extra]
 
-    def _slowdowns(self) -> NDArray[Any]:
-        """Llama 3 slows its long waves by `factor`, leaves its short ones, and blends those between."""
+    def _rope_factors(self) -> NDArray[Any]:
+        """Llama 3's RoPE scaling: low frequencies are divided by `factor`, high ones stay, and the rest blend."""
         rope = self.rope
         waves = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, self.head_size, 2) / self.head_size)
         low, high = rope["low_freq_factor"], rope["high_freq_factor"]

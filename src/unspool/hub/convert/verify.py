@@ -1,4 +1,4 @@
-"""Find the way of splitting words under which llama.cpp tokenizes as the repository does, or refuse."""
+"""Find the llama.cpp pre-tokenizer that reproduces the repository's tokenizer, or refuse the model."""
 
 from pathlib import Path
 

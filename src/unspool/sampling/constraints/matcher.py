@@ -1,8 +1,6 @@
-"""JSON schemas, regular expressions, grammars and choices, as token masks from llguidance."""
+"""A compiled grammar's state in one sequence, and the token mask that it gives."""
 
-import json
 import weakref
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,48 +8,9 @@ import numpy as np
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import OptionError, SamplingError
 from unspool.sampling.candidates import Candidates
+from unspool.sampling.constraints.grammar import grammar_of
 
 _VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
-# Left free, a small model can write whitespace until it runs out of tokens.
-COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
-def parse_schema(value: Any) -> str:
-    """A JSON schema as text, from text, a mapping or a Pydantic model."""
-    if hasattr(value, "model_json_schema"):
-        value = value.model_json_schema()
-    try:
-        schema = json.loads(value) if isinstance(value, str) else value
-        if isinstance(schema, Mapping):
-            return json.dumps(schema, allow_nan=False)
-    except RecursionError:
-        raise ValueError("it is nested too deeply. Use $ref for repeated parts.") from None
-    raise TypeError(f"give a JSON schema or a Pydantic model, not {value!r:.60}.")
-
-
-def closed(schema: Any) -> Any:
-    """Allow only the listed properties where a schema is silent on others, which a model would go on inventing."""
-    if isinstance(schema, list):
-        return [closed(item) for item in schema]
-    if not isinstance(schema, dict) or "allOf" in schema:
-        return schema
-    result = dict(schema)
-    for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
-        result[key] = closed(schema[key])
-    for key in schema.keys() & {"properties", "$defs", "definitions"}:
-        if isinstance(schema[key], dict):
-            result[key] = {name: closed(inner) for name, inner in schema[key].items()}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = not schema.keys() & {"minProperties", "anyOf", "oneOf", "$ref", "patternProperties"}
-    if (
-        listed
-        and plain
-        and isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(str(n) in listed for n in required)
-    ):
-        result.setdefault("additionalProperties", False)
-    return result
 
 
 class _Vocabulary:
@@ -66,19 +25,6 @@ class _Vocabulary:
 
     def __call__(self, text: str) -> list[int]:
         return list(self._tokenizer.encode_text(text, after="\n"))
-
-
-def _grammar(kind: str, value: Any) -> str:
-    import llguidance
-
-    if kind == "json_schema":
-        value = value if '"allOf"' in value else json.dumps(closed(json.loads(value)))
-        return llguidance.LLMatcher.grammar_from_json_schema(value, defaults=COMPACT_JSON)  # type: ignore[arg-type]
-    if kind == "regex":
-        return llguidance.LLMatcher.grammar_from_regex(value)
-    if kind == "choices":
-        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
-    return llguidance.grammar_from("gbnf" if "::=" in value and "start:" not in value else "lark", value)
 
 
 class Constraint:
@@ -99,7 +45,7 @@ class Constraint:
         if tokenizer not in _VOCABULARIES:
             _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
         try:
-            grammar = _grammar(kind, value)
+            grammar = grammar_of(kind, value)
         except Exception as error:  # its GBNF reader raises plain exceptions
             raise OptionError(f"The {kind} cannot be read: {error}") from None
         matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0)

@@ -1,25 +1,17 @@
-"""A sampler as a TOML file."""
+"""Unspool's own preset format."""
 
 import dataclasses
 from typing import Any
 
 from unspool._utils import files
 from unspool.errors import InputError, OptionError, suggest
-from unspool.sampling.presets import importing
-from unspool.sampling.sampler import Sampler
 from unspool.sampling.stage import STAGES, Stage
+from unspool.sampling.stage_list import StageList
 
 FORMAT, VERSION = "unspool-sampler", 1
 
-BUILT_IN = {
-    "greedy": Sampler.from_options(temperature=0),
-    "precise": Sampler.from_options(top_k=20, min_p=0.1, temperature=0.3),
-    "varied": Sampler.from_options(dry_multiplier=0.8, top_k=100, min_p=0.05, temperature=1.1),
-}
-"""Conventional starting points that the server offers by name. `unspool tune` finds measured ones."""
 
-
-def describe(sampler: Sampler) -> list[dict[str, Any]]:
+def describe(sampler: StageList) -> list[dict[str, Any]]:
     """The stages in order, as plain values."""
     for stage in sampler:
         if type(stage).__name__ not in STAGES or not dataclasses.is_dataclass(stage):
@@ -32,11 +24,11 @@ def _fields(stage: Any) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def rebuild(described: Any) -> Sampler:
+def rebuild(described: Any) -> StageList:
     """The inverse of `describe`. It only looks up classes that are already defined, and never imports."""
     if not isinstance(described, list) or not all(isinstance(entry, dict) for entry in described):
         raise OptionError("stages must be a list of tables, each headed [[stages]].")
-    return Sampler(*map(_stage, described))
+    return StageList(*map(_stage, described))
 
 
 def _stage(entry: dict[str, Any]) -> Stage:
@@ -53,7 +45,7 @@ def _stage(entry: dict[str, Any]) -> Stage:
     return stage
 
 
-def dumps(sampler: Sampler) -> str:
+def dumps(sampler: StageList) -> str:
     import tomli_w
 
     try:
@@ -63,28 +55,7 @@ def dumps(sampler: Sampler) -> str:
     return tomli_w.dumps({"format": FORMAT, "version": VERSION}) + "".join(tables)
 
 
-def save(sampler: Sampler, path: files.StrPath) -> None:
-    files.write_text(path, dumps(sampler))
-
-
-def load(path: files.StrPath) -> Sampler:
-    text = files.read_text(path)
-    try:
-        return loads(text)
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
-def loads(text: str) -> Sampler:
-    """Read Unspool's format, or recognise another tool's."""
-    try:
-        document = files.parse_toml(text)
-    except InputError as error:
-        if (imported := importing.recognise(text)) is not None:
-            return imported
-        raise InputError(
-            f"{error}, nor a generation_config.json, a SillyTavern preset, a Modelfile or llama.cpp flags."
-        ) from None
+def from_document(document: dict[str, Any]) -> StageList:
     if not document or document.pop("format", FORMAT) != FORMAT:
         raise InputError("this is not a sampling preset. Save one with Sampler.save.")
     files.require_version(document.pop("version", VERSION), VERSION, "it")

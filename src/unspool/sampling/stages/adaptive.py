@@ -1,4 +1,4 @@
-"""Stages that steer by what was drawn before. They belong last, and keep a state for each sequence."""
+"""Mirostat and adaptive-p, which adapt to the tokens sampled so far. They belong last in a chain."""
 
 import math
 from dataclasses import dataclass

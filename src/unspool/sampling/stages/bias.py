@@ -1,4 +1,4 @@
-"""Fixed pushes on chosen tokens."""
+"""Logit bias."""
 
 import math
 import numbers

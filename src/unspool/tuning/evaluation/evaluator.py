@@ -1,4 +1,4 @@
-"""Where settings are tried: write each case's outputs, and score them."""
+"""Evaluate samplers: generate each case's outputs, and score them."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,9 +11,10 @@ from unspool.api.model import Model
 from unspool.errors import InputError, ModelClosed
 from unspool.sampling import Sampler
 from unspool.tuning.cases import Case
-from unspool.tuning.evaluation.generators import CaseRequest, EndpointGenerator, LocalGenerator, Output
+from unspool.tuning.evaluation.generators import CaseRequest, EndpointGenerator, LocalGenerator
 from unspool.tuning.metrics import measures
 from unspool.tuning.metrics.scorer import MetricFailed, Scorer, ScoringConfig
+from unspool.tuning.output import Output
 
 Unit = tuple[int, int]
 """A case's number and a seed. All settings are tried on the same units, so they share their random numbers."""
@@ -21,7 +22,7 @@ Unit = tuple[int, int]
 
 @dataclass(frozen=True)
 class EvalConfig:
-    """All that is needed to set up a rig, here or on a worker."""
+    """All that is needed to set up an evaluator, here or on a worker."""
 
     cases: list[Case]
     scoring: ScoringConfig
@@ -89,7 +90,7 @@ class Evaluator:
         for model in self._loaded:
             model.close()
 
-    def facts(self) -> tuple[int, Sampler | None]:
+    def model_defaults(self) -> tuple[int, Sampler | None]:
         """The context, and the default sampler if it is known."""
         return self.generator.context, self.generator.default
 
@@ -97,15 +98,15 @@ class Evaluator:
         seeds: dict[int, list[int]] = {}
         for number, seed in units:
             seeds.setdefault(number, []).append(seed)
-        orders = [
+        requests = [
             CaseRequest(number, [(sampler, seed) for sampler in samplers for seed in some])
             for number, some in seeds.items()
         ]
-        written: list[dict[Unit, Output]] = [{} for _ in samplers]
-        for (number, variants), outputs in zip(orders, self.generator.write(orders), strict=True):
+        generated: list[dict[Unit, Output]] = [{} for _ in samplers]
+        for (number, variants), outputs in zip(requests, self.generator.generate(requests), strict=True):
             for at, ((_, seed), output) in enumerate(zip(variants, outputs, strict=True)):
-                written[at // len(seeds[number])][number, seed] = output
-        return written
+                generated[at // len(seeds[number])][number, seed] = output
+        return generated
 
     def evaluate(
         self,
@@ -115,23 +116,23 @@ class Evaluator:
         scored: bool = True,
     ) -> list[Evaluation]:
         """Given `prune_below`, the first third of the units come first, and samplers that score below it there stop."""
-        outcomes = [Evaluation() for _ in samplers]
+        evaluations = [Evaluation() for _ in samplers]
         first = len(units) if prune_below is None else math.ceil(len(units) / 3)
-        self._extend(list(zip(samplers, outcomes, strict=True)), units[:first], scored)
+        self._extend(list(zip(samplers, evaluations, strict=True)), units[:first], scored)
         if prune_below is not None and first < len(units):
-            for outcome in outcomes:
-                outcome.early = outcome.means().get(self._config.scoring.names[0])
-                outcome.pruned = outcome.early is not None and outcome.early < prune_below
+            for evaluation in evaluations:
+                evaluation.early = evaluation.means().get(self._config.scoring.names[0])
+                evaluation.pruned = evaluation.early is not None and evaluation.early < prune_below
             self._extend(
-                [(s, o) for s, o in zip(samplers, outcomes, strict=True) if not (o.pruned or o.error)], units[first:]
+                [(s, o) for s, o in zip(samplers, evaluations, strict=True) if not (o.pruned or o.error)], units[first:]
             )
-        return outcomes
+        return evaluations
 
     def _extend(
         self, pairs: list[tuple[Sampler | None, Evaluation]], units: Sequence[Unit], scored: bool = True
     ) -> None:
         try:
-            written = self.texts([sampler for sampler, _ in pairs], units) if pairs else []
+            generated = self.texts([sampler for sampler, _ in pairs], units) if pairs else []
         except Exception as error:
             if isinstance(self.generator, EndpointGenerator) or isinstance(error, InputError | ModelClosed):
                 raise
@@ -140,13 +141,13 @@ class Evaluator:
             for pair in pairs if len(pairs) > 1 else ():
                 self._extend([pair], units, scored)
             return
-        for (_, outcome), outputs in zip(pairs, written, strict=True):
+        for (_, evaluation), outputs in zip(pairs, generated, strict=True):
             try:
                 for unit, output in outputs.items():
-                    outcome.texts[unit] = output.text
-                    outcome.scores[unit] = self._scorer(unit[0], output) if scored else {}
+                    evaluation.texts[unit] = output.text
+                    evaluation.scores[unit] = self._scorer(unit[0], output) if scored else {}
             except MetricFailed as error:
-                outcome.error = str(error)
+                evaluation.error = str(error)
 
     def _load(self, source: Any, settings: Mapping[str, Any]) -> Model:
         self._loaded.append(load(source, **settings))

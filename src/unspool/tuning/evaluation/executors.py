@@ -1,4 +1,4 @@
-"""Where rigs run: in this process, or on the workers of a Ray cluster."""
+"""Where evaluators run: in this process, or on the workers of a Ray cluster."""
 
 import logging
 import os
@@ -13,7 +13,7 @@ from unspool._utils import extras
 from unspool.errors import BackendError, UnspoolError
 from unspool.tuning.evaluation.evaluator import EvalConfig, Evaluator
 
-_EVALUATORS: dict[str, Evaluator] = {}  # on a worker: the rig that it has set up, kept between tasks
+_EVALUATORS: dict[str, Evaluator] = {}  # on a worker: the evaluator that it has set up, kept between tasks
 _RETRIES = 5
 _TIMEOUT = 10  # seconds, for a connection
 

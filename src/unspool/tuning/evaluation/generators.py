@@ -1,15 +1,15 @@
-"""What writes the outputs: the engine, or an OpenAI-compatible server."""
+"""Generate the cases' outputs, with the engine or on an OpenAI-compatible server."""
 
-import http.client
 import json
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import fmean
 from typing import Any, NamedTuple
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3 import Retry
 
 from unspool.api.model import Model
 from unspool.chat.message import parse_messages
@@ -23,16 +23,11 @@ from unspool.frontend.options import Options
 from unspool.frontend.request import Prompt, Request
 from unspool.sampling import Sampler
 from unspool.tuning.cases import Case
-
-
-class Output(NamedTuple):
-    text: str
-    logprob: float | None = None
-    """The writer's own, for an average token."""
+from unspool.tuning.output import Output
 
 
 class CaseRequest(NamedTuple):
-    """One case, to be written once for each sampler and seed. A sampler of None is the writer's default."""
+    """One case, to be generated once for each sampler and seed. A sampler of None is the model's default."""
 
     number: int
     variants: list[tuple[Sampler | None, int]]
@@ -59,14 +54,14 @@ class LocalGenerator:
                 self._prompts[number] = plan.prompt
         return self._prompts[number]
 
-    def write(self, orders: Sequence[CaseRequest]) -> list[list[Output]]:
+    def generate(self, cases: Sequence[CaseRequest]) -> list[list[Output]]:
         client, options = self._client, self._options
-        replies = [client.new_reply(options) for _ in orders]
-        requests = []
-        for (number, variants), reply in zip(orders, replies, strict=True):
+        replies = [client.new_reply(options) for _ in cases]
+        submitted = []
+        for (number, variants), reply in zip(cases, replies, strict=True):
             chosen = [(sampler or options.sampler, seed) for sampler, seed in variants]
-            requests.append((Request(self._prompt(number, options), options, reply.seed, chosen), reply.output))
-        client.submit(requests)
+            submitted.append((Request(self._prompt(number, options), options, reply.seed, chosen), reply.output))
+        client.submit(submitted)
         try:
             return [
                 [Output(c.text, fmean(r.logprob for r in c.logprobs) if c.logprobs else None) for c in reply.choices]
@@ -100,15 +95,25 @@ class EndpointGenerator:
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self._cases, self._timeout = cases, timeout
         self._fields = {"model": model, **saved.plain_options(options)}
-        self._headers = {"Content-Type": "application/json", **({"Authorization": f"Bearer {key}"} if key else {})}
+        retry = Retry(
+            self.RETRIES,
+            allowed_methods=None,
+            status_forcelist=[408, 429, *range(500, 600)],
+            backoff_factor=self.FIRST_PAUSE,
+            retry_after_max=60,
+            raise_on_status=False,
+        )
+        self._session = requests.Session()
+        self._session.mount(self._url, HTTPAdapter(max_retries=retry))
+        self._session.headers.update({"Authorization": f"Bearer {key}"} if key else {})
         self.context = context
         self.default: Sampler | None = None
 
-    def write(self, orders: Sequence[CaseRequest]) -> list[list[Output]]:
+    def generate(self, cases: Sequence[CaseRequest]) -> list[list[Output]]:
         pool = ThreadPoolExecutor(self._AT_ONCE)
         try:
             futures = [
-                [pool.submit(self._one, self._cases[n], *variant) for variant in variants] for n, variants in orders
+                [pool.submit(self._one, self._cases[n], *variant) for variant in variants] for n, variants in cases
             ]
             return [[future.result() for future in row] for row in futures]
         finally:
@@ -134,19 +139,11 @@ class EndpointGenerator:
             ) from None
 
     def _post(self, route: str, body: dict[str, Any]) -> bytes:
-        request = urllib.request.Request(f"{self._url}/{route}", json.dumps(body).encode(), self._headers)
-        for attempt in range(self.RETRIES + 1):
-            pause = self.FIRST_PAUSE * 2**attempt
-            try:
-                with urllib.request.urlopen(request, timeout=self._timeout) as response:
-                    return bytes(response.read())
-            except urllib.error.HTTPError as error:
-                trouble = f"HTTP {error.code}: {error.read(300).decode(errors='replace')}"
-                if error.code < 500 and error.code not in (408, 429):
-                    break
-                asked = error.headers.get("Retry-After", "")
-                pause = min(60, int(asked)) if asked.isdecimal() else pause
-            except (OSError, http.client.HTTPException) as error:
-                trouble = str(getattr(error, "reason", error))
-            time.sleep(pause * (attempt < self.RETRIES))
+        try:
+            response = self._session.post(f"{self._url}/{route}", json=body, timeout=self._timeout)
+            if response.ok:
+                return response.content
+            trouble = f"HTTP {response.status_code}: {response.text[:300]}"
+        except requests.RequestException as error:
+            trouble = str(error)
         raise BackendError(f"{self._url} failed: {trouble}. Finished trials are kept: run the same command to go on.")

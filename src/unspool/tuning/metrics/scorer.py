@@ -12,8 +12,8 @@ from unspool.api.model import Model
 from unspool.errors import InputError, OptionError, suggest
 from unspool.sampling.stage import name_of
 from unspool.tuning.cases import Case
-from unspool.tuning.evaluation.generators import Output
 from unspool.tuning.metrics import measures
+from unspool.tuning.output import Output
 
 if TYPE_CHECKING:
     from unspool.tuning.metrics.bertscore import BertScore
@@ -158,7 +158,7 @@ class Scorer:
         return max(0.0, (f1 - self._chance[number]) / (1 - self._chance[number]))
 
     def _fluency(self, number: int, output: Output) -> float:
-        """The judge's odds for a typical token, beside its odds in the reference. Likelier than that earns nothing."""
+        """The reference's perplexity under the judge, over the output's. It is capped at 1."""
         case, judge = self._cases[number], self._judge()
         if number not in self._anchors:
             natural = judge.score(case.references[0], after=case.text) if case.references else judge.score(case.text)

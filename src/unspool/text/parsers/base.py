@@ -1,6 +1,5 @@
-"""Tool calls as models write them, and reading them out of a reply while it streams."""
+"""The description of a tool call format, and the parser that reads calls out of a reply while it streams."""
 
-import json
 import re
 import secrets
 import string
@@ -22,21 +21,6 @@ class ToolFormat:
     between: str | None
     """What stands between two calls, in place of `opening`; None if a reply holds only one."""
     closing: str = ""
-
-
-HERMES = ToolFormat("<tool_call>", '\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n<tool_call>")
-LLAMA = ToolFormat("", '{"name": "', '", "parameters": ', "}", None)
-MISTRAL = ToolFormat("[TOOL_CALLS]", '[{"name": "', '", "arguments": ', "}", None, "]")
-MISTRAL_ARGS = ToolFormat("[TOOL_CALLS]", "", "[ARGS]", "", "[TOOL_CALLS]")
-
-
-def format_of(template: str) -> ToolFormat | None:
-    """How a template writes calls; None if it does not write them as JSON in a way that is known here."""
-    if "[TOOL_CALLS]" in template:
-        return None if "[CALL_ID]" in template else MISTRAL_ARGS if "[ARGS]" in template else MISTRAL
-    if "<tool_call>" in template and "<function=" not in template and "<arg_key>" not in template:
-        return HERMES
-    return LLAMA if "ipython" in template and '"parameters"' in template else None
 
 
 class CallPiece(NamedTuple):
@@ -109,9 +93,3 @@ class ToolCallParser:
                     break
         taken, self._held = self._held[:end], self._held[end:]
         return taken
-
-
-def write_call(name: str, arguments: Any) -> str:
-    """One call in the Hermes form."""
-    text = json.dumps(arguments, ensure_ascii=False)
-    return HERMES.opening + HERMES.before_name + name + HERMES.before_arguments + text + HERMES.after_arguments

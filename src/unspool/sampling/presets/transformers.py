@@ -1,0 +1,42 @@
+"""The generation_config.json of transformers."""
+
+import json
+import math
+from typing import Any
+
+from unspool.errors import InputError
+from unspool.sampling.presets.dialect import COMMON, CUTOFFS, Dialect, lost_order, warn
+from unspool.sampling.stage_list import StageList
+
+_DIALECT = Dialect(
+    "transformers",
+    COMMON | CUTOFFS | {"repeat_penalty": "repetition_penalty", "logit_bias": "sequence_bias"},
+    {"top_k": 50, "repeat_last_n": -1},
+    {"num_beams": 1, "penalty_alpha": 0, "guidance_scale": 1, "top_h": 0, "bad_words_ids": []},
+)
+
+
+def read(given: dict[str, Any]) -> StageList | None:
+    if not given.keys() & {"do_sample", "transformers_version", "eos_token_id", *_DIALECT.names.values()}:
+        return None
+    options = _DIALECT.read(given)
+    try:
+        biases = options.pop("logit_bias", [])
+        options["logit_bias"] = [(tokens[0], bias) for tokens, bias in biases if len(tokens) == 1]
+    except (TypeError, ValueError, KeyError):
+        raise InputError("sequence_bias must be a list of [[token ids], bias].") from None
+    warn("Left out", ["sequence_bias over several tokens"] * (len(biases) > len(options["logit_bias"])))
+    if not given.get("do_sample", "temperature" in given or "top_p" in given):
+        options["temperature"] = 0
+    return StageList.from_options("transformers", **options)
+
+
+def write(stages: StageList) -> str:
+    theirs = _DIALECT.write(stages, lost_order(stages, "transformers"))
+    if "sequence_bias" in theirs:
+        theirs["sequence_bias"] = [[[t], bias if math.isfinite(bias) else -1e9] for t, bias in theirs["sequence_bias"]]
+    sampled = theirs["temperature"] != 0
+    if not sampled:  # it objects to sampling settings beside greedy decoding
+        kept = ("repetition_penalty", "no_repeat_ngram_size", "sequence_bias")
+        theirs = {name: value for name, value in theirs.items() if name in kept}
+    return json.dumps({"do_sample": sampled, **theirs}, indent=2) + "\n"
