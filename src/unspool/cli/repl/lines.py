@@ -11,7 +11,7 @@ from unspool._utils import files
 def piped() -> Iterator[str]:
     """Each line as it arrives, so that another program can hold a conversation."""
     if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(encoding=files.encoding_of(sys.stdin.buffer.peek()), errors="replace", newline=None)  # type: ignore[attr-defined]
+        sys.stdin.reconfigure(encoding=files.encoding_of(sys.stdin.buffer.peek()), errors="replace", newline=None)
         yield from (line.removesuffix("\n") for line in sys.stdin)
 
 
