@@ -45,6 +45,18 @@ MESSAGES = [
 ]
 OPTIONS = {"top_k": 3, "stop": ["x"], "logit_bias": {"97": 1}, "dry_multiplier": 1, "dry_sequence_breakers": ["a"]}
 CARD = {"spec": "chara_card_v3", "data": {"name": "Ada", "nickname": "A", "description": "{{user}}", "first_mes": "Hi"}}
+CARD["data"]["description"] += "{{random:a,{{roll:2d6}}}}"
+CARD["data"]["character_book"] = {
+    "scan_depth": 2,
+    "entries": [{"keys": ["hi"], "secondary_keys": ["a"], "selective": True, "content": "c", "insertion_order": 1}],
+}
+SHAREGPT = {"system": "s", "conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]}
+SILLYTAVERN = [{"user_name": "A"}, {"name": "A", "is_user": True, "mes": "a", "extra": {"reasoning": "r"}}]
+FOREIGN_PRESETS = [
+    {"temp": 0.7, "typical": 0.5, "rep_pen_range": 0, "rep_pen_slope": 1, "sampler_order": [5, 4]},
+    {"parameters": {"top_k": 2, "mirostat_tau": 2, "repetition_penalty_range": 0, "order": [{"id": "top_k"}, 8]}},
+    {"top_k": 2, "repeat_penalty": 1.2, "sampler_order": "transformers"},
+]
 CAST = {
     "order": "mention", "user": "Kim", "scenario": "s", "recall": 50, "template_options": {"a": 1}, "preset": "p.toml",
     "characters": {"Ada": {"card": "ada.json", "greeting": "Hi", **OPTIONS}, "Bo": "A poet."},
@@ -105,10 +117,11 @@ def test_cases_and_prompts(fuzz):
         with suppress(UnspoolError):
             read_requests(str(path))
         for case in read_cases(path):
-            assert case.text.encode() and isinstance(case.speakers, list)
+            assert case.text.encode() and all(name in case.prompt for name in case.speakers)
 
     rows = [{"prompt": "A: a\nB:", "top_k": 3, "id": 1}, {"messages": MESSAGES, "references": ["r"]}]
     table = b'Title\nPrompt;Reference;top_p\n"a\n""b""";r;0,5\n\nc;;\n'
+    fuzz(use, [SHAREGPT, {"instruction": "a", "input": "b", "output": ["c"], "system": "s"}])
     fuzz(use, [rows, {"cases": rows}, table, table.decode().replace(";", "\t").encode("utf-16")], rounds=400)
 
 
@@ -125,6 +138,7 @@ def test_presets(fuzz, model):
     with warnings.catch_warnings(action="ignore"):
         texts = {tool: rich.export(tool) for tool in formats.WRITERS}
     fuzz(use, [json.loads(text) if text[0] == "{" else text.encode() for text in texts.values()], rounds=300)
+    fuzz(use, FOREIGN_PRESETS, rounds=300)
     fuzz(use, [tomllib.loads(toml.dumps(rich)), {"top_k": 1, "logit_bias": {"5": 1}}], dumps=tomli_w.dumps)
 
 
@@ -153,7 +167,7 @@ def test_saved_chats_and_rooms(fuzz, model, tmp_path):
     room.next()
     room.save(tmp_path / "room")
     with unspool.Store(":memory:") as store:
-        fuzz(use_chat, [chat, MESSAGES])
+        fuzz(use_chat, [chat, MESSAGES, [SHAREGPT], SILLYTAVERN])
         fuzz(use_room, [json.loads((tmp_path / "room").read_text())])
 
 

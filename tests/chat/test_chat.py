@@ -199,7 +199,7 @@ def test_a_plain_list_of_messages_loads(tmp_path, encoding):
         ('[{"role": "robot", "content": ""}]', r"messages\[0\].role"),
         ('[{"role": "user", "content": "", "images": ["/etc/hosts"]}]', "not fetched"),
         ('{"messages": [], "options": {"preset": "/etc/hosts"}}', "stages must be"),
-        ("7", "must be a list"),
+        ("7", "must have a role"),
     ],
 )
 def test_a_damaged_chat_file_is_a_clear_error(tmp_path, text, said):

@@ -1,4 +1,4 @@
-"""Whatever the mix of requests, each sequence sees exactly its own tokens, and no cell leaks."""
+"""Whatever the mix of requests, each sequence sees exactly its own tokens, no cell leaks, and every job makes progress."""
 
 from collections import Counter
 
@@ -10,6 +10,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from tests.support.fake import FakeBackend, checksum
 from unspool._utils.tokens import common_prefix
 from unspool.engine.core import EngineCore
+from unspool.engine.fairness import QUANTUM
 from unspool.engine.kv_cache.slot import CacheScope
 from unspool.engine.sequence import Job, Policy, Sequence
 from unspool.engine.window import Segment, Window
@@ -29,9 +30,10 @@ class Probe(Job):
         self.script, self.backend = list(script), backend
         self.head, self.full = tokens[: window.segments[0].length], {self.first: tokens.copy()}
         self.ended, self.error, self.fresh = 0, None, True
+        self.last_served = len(backend.batches)
 
     def advance(self, sequence, logits):
-        tokens = sequence.tokens
+        tokens, self.last_served = sequence.tokens, len(self.backend.batches)
         assert logits[-1][0] == checksum(tokens) % 2**20 and len(tokens) < CONTEXT
         assert tokens[: len(self.head)] == self.head
         assert len(tokens) + sequence.window.dropped == len(self.full[sequence])
@@ -39,7 +41,7 @@ class Probe(Job):
         assert flowing == self.full[sequence][len(self.full[sequence]) - len(flowing) :]
         if self.policy.exact or (self.fresh and not sequence.window.dropped):
             assert all(cell.exact for cell in self.backend.sequences[sequence.slot.id])
-        action = self.script.pop() if self.script else "end"
+        action = self.script.pop() if self.script else "add" if self.policy.endless else "end"
         if action == "end":
             self.sequences.remove(sequence)
         elif action == "back" and len(flowing) > 2:
@@ -87,11 +89,14 @@ class Engine(RuleBasedStateMachine):
         turns=st.booleans(),
         script=scripts,
         mode=st.sampled_from(["", "", "exact", "alone"]),
+        endless=st.sampled_from([False, False, True]),
     )
-    def submit(self, shared, tail, turns, script, mode):
+    def submit(self, shared, tail, turns, script, mode, endless):
         tokens = [token % 7 for token in range(shared)] + tail
         middle = [Segment(5, index == 1) for index in range((len(tokens) - 4) // 5)] if turns else []
-        policy = Policy(exact=mode == "exact", isolated=mode == "alone", retain=len(self.jobs) % 2 == 0)
+        policy = Policy(
+            exact=mode == "exact", isolated=mode == "alone", retain=len(self.jobs) % 2 == 0, endless=endless
+        )
         job = Probe(tokens, Window((Segment(4, True), *middle)), CacheScope(), policy, script, self.backend)
         self.add(job)
 
@@ -134,9 +139,22 @@ class Engine(RuleBasedStateMachine):
             if job.error:
                 raise job.error
 
+    def every_job_makes_progress(self):
+        """Each gets another token within a bound, although the endless ones never make room by ending."""
+        start, waiting = len(self.backend.batches), list(self.core.scheduler.jobs)
+        for _ in range(len(waiting) * 4 * (QUANTUM + CONTEXT) + 9 * QUANTUM):
+            if not (waiting := [job for job in waiting if job.last_served <= start and not job.ended]):
+                return
+            self.core.step()
+        raise AssertionError(f"{len(waiting)} jobs starve")
+
     def teardown(self):
         if not hasattr(self, "core"):
             return
+        self.every_job_makes_progress()
+        for job in self.jobs:
+            if job.policy.endless:
+                self.core.cancel(job)
         for _ in range(100_000):
             if not self.core.scheduler.jobs:
                 break

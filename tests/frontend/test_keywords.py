@@ -29,7 +29,10 @@ unspool.lod()  # wrong
 @pytest.mark.slow
 def test_typos_and_wrong_types_are_caught_before_running(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
-    command = [sys.executable, "-m", "mypy", tmp_path / "program.py"]
-    said = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+    # Other packages are left unread: they take a minute, and hold none of these keywords.
+    settings = f"[mypy]\nmypy_path = {ROOT / 'src'}\nno_site_packages = True\nignore_missing_imports = True\n"
+    (tmp_path / "mypy.ini").write_text(settings + "follow_imports = silent\n")
+    command = [sys.executable, "-m", "mypy", "program.py"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     flagged = {int(number) for number in re.findall(r"program.py:(\d+): error", said)}
     assert flagged == {number for number, line in enumerate(PROGRAM.split("\n"), 1) if "# wrong" in line}, said

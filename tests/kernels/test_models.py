@@ -208,7 +208,7 @@ def test_the_self_check_notices_kernels_that_do_nothing_or_are_not_asked():
 
 def test_weights_are_repacked_only_for_stock_kernels(fetched):
     weights = read_header(fetched(f"{DEFAULT_MODEL}:Q4_K_M")).weights_by_type
-    ours = kernels.Kernels("", extension.Extension("avx2", None))
+    ours = kernels.Kernels("", extension.Extension("avx2", extension.load().library))
     assert sum(weights.values()) == 134_515_008 and not ours.wants_repacking(weights)
     assert ours.wants_repacking({39: 11, 8: 89}) and not ours.wants_repacking({39: 10, 8: 90})  # 39 is MXFP4
     assert kernels.choose("auto", on_gpu=True).wants_repacking(weights)

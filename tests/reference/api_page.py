@@ -17,7 +17,8 @@ _HEAD = """# API reference
 
 The keywords behind `**options` and the built-in stages are in [Options](options.md). This page is written from the
 docstrings by `python -m tests.reference`."""
-_FOR_INTERNAL_USE = {"attach", "label", "write", "write_plain_files", "output", "client"}
+_FOR_INTERNAL_USE = {"attach", "greet", "label", "write", "write_plain_files", "output", "client"}
+_COROUTINE_METHODS = {"Reply.send", "Reply.throw", "Reply.close"}
 _MADE_BY_UNSPOOL = (unspool.Model, unspool.Chat, unspool.Room, unspool.Reply, sampling.Step)
 
 
@@ -70,13 +71,15 @@ def _members(kind):
 
 
 def _class(kind):
-    constructor = next((node for node in _node(kind).body if getattr(node, "name", "") == "__init__"), None)
+    bodies = [_node(owner).body for owner in kind.__mro__ if owner.__module__.startswith("unspool.")]
+    constructor = next((node for body in bodies for node in body if getattr(node, "name", "") == "__init__"), None)
     parts = _text(ast.get_docstring(_node(kind)), kind.__name__)
     if constructor and kind not in _MADE_BY_UNSPOOL:
         parts.append(f"`{kind.__name__}{_signature(constructor)}` {ast.get_docstring(constructor) or ''}".strip())
     listed = {}
     for name, signature, docstring in _members(kind):
-        if not name.startswith("_") and name not in _FOR_INTERNAL_USE and name not in listed:
+        internal = name in _FOR_INTERNAL_USE or f"{kind.__name__}.{name}" in _COROUTINE_METHODS
+        if not name.startswith("_") and not internal and name not in listed:
             listed[name] = f"- `{name}{signature}` {' '.join(_text(docstring, f'{kind.__name__}.{name}'))}".strip()
     return [*parts, "\n".join(listed.values())]
 

@@ -209,3 +209,25 @@ def test_score_gives_each_tokens_logprob_past_the_context():
     ]
     assert scores == pytest.approx(expected, abs=1e-5)
     assert all(view[-1] == token for (view, _), token in zip(model.backend.views[1:], tokens, strict=False))
+
+
+def test_a_users_class_takes_no_built_in_stages_name_or_keyword(tmp_path):
+    model, before = fake_model(), dict(sampling.STAGES)
+    plain = model.generate("a", seed=1, top_k=3, max_tokens=20).text
+    try:
+
+        class TopK(sampling.Stage):
+            pass
+
+        class Broken(sampling.TopK):
+            rank = 0
+
+            def apply(self, candidates, step):
+                raise AssertionError
+
+        assert model.generate("a", seed=1, top_k=3, max_tokens=20).text == plain
+        with pytest.raises(unspool.OptionError, match="Rename it"):
+            sampling.Sampler(TopK()).save(tmp_path / "preset")
+    finally:
+        sampling.STAGES.clear()
+        sampling.STAGES.update(before)

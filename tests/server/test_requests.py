@@ -16,9 +16,11 @@ from tests.server.support import hosted, served, until
 from tests.support.fake import CHATML, fake_model, last_view
 from unspool.cli import main
 from unspool.server import limits
+from unspool.server.service import Service
 
 CHAT = "/v1/chat/completions"
 HELLO = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2}
+LONG = "a" * (limits.TEXT_CHARACTERS + 1)
 ENDLESS = {"prompt": "a", "max_tokens": -1}
 
 
@@ -44,7 +46,15 @@ def image(url):
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages"),
         ({"messages": [{"role": "user", "content": "a", "images": [__file__]}]}, "messages"),
         ({"messages": [{"role": "assistant", "tool_calls": [1]}]}, "messages"),
-        ({"messages": [{"role": "user", "content": "a" * (limits.TEXT_CHARACTERS + 1)}]}, "messages"),
+        ({"messages": [{"role": "user", "content": LONG}]}, "messages"),
+        (
+            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": LONG}}]}]},
+            "messages",
+        ),
+        ({"messages": [{"role": "assistant", "content": "a", "reasoning_content": LONG}]}, "messages"),
+        ({"messages": [{"role": "user", "content": LONG[9:], "name": "more than nine"}]}, "messages"),
+        ({"template_options": {"a": [{"b": LONG}]}}, "template_options"),
+        ({"logit_bias": [[1, 1]] * (limits.ENTRIES + 1)}, "logit_bias"),
         (image("file:///etc/hosts"), "messages"),
         (image("data:image/png;base64,AAAA"), "messages"),
         ({"temperature": float("nan")}, "temperature"),
@@ -157,6 +167,33 @@ def test_a_full_queue_gives_429_and_leaving_frees_it():
         assert httpx.post(url + CHAT, json=HELLO).status_code == 200
 
 
+@pytest.mark.parametrize("many", [{"n": 3}, {"n": 2, "beams": 3}], ids=str)
+def test_choices_share_one_prompt_and_stream_as_the_library_gives_them(many):
+    with fake_model() as model, hosted(model) as url:
+        options, prompts = {"max_tokens": 9, "seed": 5, **many}, ["one", "two"]
+        wanted = [choice.text for prompt in prompts for choice in model.generate(prompt, **options).choices]
+        texts, encoded, encode = [""] * len(wanted), [], model.backend.tokenizer.encode
+        model.backend.tokenizer.encode = lambda text: (encoded.append(text), encode(text))[1]
+        lines = httpx.post(f"{url}/v1/completions", json={"prompt": prompts, "stream": True, **options}).text.split(
+            "\n\n"
+        )
+        choices = [json.loads(line[6:])["choices"][0] for line in lines[:-2]]
+        for choice in choices:
+            texts[choice["index"]] += choice["text"]
+        assert texts == wanted and encoded == prompts
+        assert [c["index"] for c in sorted(choices, key=lambda c: c["index"]) if c["finish_reason"]] == [
+            *range(len(texts))
+        ]
+
+
+def test_a_reply_that_starts_after_its_request_was_given_up_is_cancelled():
+    model = fake_model()
+    with Service(model, {}, 1).admitted(1) as admission:
+        pass
+    (reply,) = admission.start([model.generate("a", max_tokens=-1)])
+    assert reply.finish_reason == "cancelled"
+
+
 def test_a_client_that_stops_reading_is_dropped(monkeypatch):
     monkeypatch.setattr("unspool.server.limits.STALLED_SECONDS", 0.3)
     with fake_model() as model, hosted(model) as url, connect(url, ENDLESS | {"stream": True, "logprobs": 20}):
@@ -173,7 +210,7 @@ def test_schemathesis_finds_no_server_error(http, tmp_path, size):
         "--seed",
         "1",
         "--phases",
-        "examples,coverage,fuzzing",
+        size(small="examples,fuzzing", full="examples,coverage,fuzzing"),
     ]
     words += [
         "--max-examples",

@@ -6,6 +6,8 @@ import hashlib
 import io
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -44,7 +46,8 @@ class Image:
             data = files.read_bytes(source, MOST_BYTES)
         elif hasattr(source, "convert") and hasattr(source, "size"):
             _check_size(name, *source.size)
-            _flatten(source).save(buffer := io.BytesIO(), "PNG")
+            with _explained(name):
+                _upright_rgb(source).save(buffer := io.BytesIO(), "PNG")
             data = buffer.getvalue()
         if not isinstance(data, bytes | bytearray):
             raise InputError(f"An image must be a path, bytes, a data URL or a Pillow image, not {source!r:.60}.")
@@ -71,9 +74,30 @@ def _check_size(name: str, width: int, height: int) -> None:
         )
 
 
-def _flatten(picture: Any) -> Any:
+def _is_deep(picture: Any) -> bool:
+    """Grey with more than 8 bits, which Pillow clips where it should scale. It scales deep colour by itself."""
+    return bool(picture.mode.startswith(("I", "F")))
+
+
+def _eight_bits(picture: Any) -> Any:
+    """Only 16-bit modes state their range. For the others it is the smallest usual one that holds the values."""
+    import numpy as np
     from PIL import Image as Pillow
 
+    values = np.nan_to_num(np.asarray(picture, np.float32))
+    ranges = [65535] if picture.mode.startswith("I;16") else [1, 255, 65535] if picture.mode == "F" else [255, 65535]
+    white = next((top for top in ranges if values.max() <= top), values.max())
+    if (clear := picture.info.get("transparency")) is not None:
+        values[values == clear] = white
+    return Pillow.fromarray((values.clip(0) * (255 / white)).round().astype(np.uint8))
+
+
+def _upright_rgb(picture: Any) -> Any:
+    from PIL import Image as Pillow
+    from PIL import ImageOps
+
+    picture = ImageOps.exif_transpose(picture)
+    picture = _eight_bits(picture) if _is_deep(picture) else picture
     if not picture.has_transparency_data:
         return picture.convert("RGB")
     return Pillow.alpha_composite(Pillow.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
@@ -81,15 +105,24 @@ def _flatten(picture: Any) -> Any:
 
 def _decode(data: bytes, name: str) -> tuple[Any, str]:
     from PIL import Image as Pillow
-    from PIL import ImageOps, UnidentifiedImageError
 
-    try:
+    with _explained(name):
         with warnings.catch_warnings(action="ignore", category=Pillow.DecompressionBombWarning):
-            picture = Pillow.open(io.BytesIO(data), formats=_FORMATS)
+            picture: Any = Pillow.open(io.BytesIO(data), formats=_FORMATS)
         _check_size(name, *picture.size)
         media_type = picture.get_format_mimetype() or "application/octet-stream"
+        picture = _upright_rgb(picture) if _is_deep(picture) else picture  # which cannot be resized as it is
         picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
-        return _flatten(ImageOps.exif_transpose(picture)), media_type
+        return _upright_rgb(picture), media_type
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    from PIL import Image as Pillow
+    from PIL import UnidentifiedImageError
+
+    try:
+        yield
     except InputError:
         raise
     except Pillow.DecompressionBombError:

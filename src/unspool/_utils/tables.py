@@ -18,7 +18,7 @@ def read_records(text: str, name: str, columns: Collection[str]) -> list[Record]
     """None if the text is neither JSON nor a table with one of `columns` in its header."""
     text = _unfenced(text)
     if text.lstrip().startswith(("{", "[")) or name.lower().endswith((".json", ".jsonl", ".ndjson")):
-        return [(where, _with_plain_keys(value)) for where, value in _from_json(text, name)]
+        return [(where, _with_plain_keys(value)) for where, value in json_values(text, name, unlist=True)]
     lines = text.split("\n")
     for skipped, line in enumerate(lines[:10]):  # a title may stand above the header
         for delimiter in sorted(",\t;", key=line.count, reverse=True):
@@ -33,7 +33,9 @@ def read_records(text: str, name: str, columns: Collection[str]) -> list[Record]
 
 
 def _no_header(name: str, columns: Collection[str]) -> InputError:
-    return InputError(f"{name} is not JSON, and has no header with {' or '.join(columns)}. Add one.")
+    return InputError(
+        f"{name} is not JSON, and has no header with {' or '.join(columns)}. Add one."
+    )
 
 
 def _unfenced(text: str) -> str:
@@ -50,10 +52,10 @@ def _with_plain_keys(value: Any) -> Any:
     return {_key(key): item for key, item in value.items()} if isinstance(value, dict) else value
 
 
-def _from_json(text: str, name: str) -> Iterator[Record]:
-    """Values one after another, or in one list, laid out in any way."""
+def json_values(text: str, name: str, *, unlist: bool = False) -> Iterator[Record]:
+    """Values one after another, laid out in any way. With `unlist`, they may stand in one list."""
     decoder, gap = json.JSONDecoder(), re.compile(r"[\s,]*")
-    listed = re.match(r'\s*(\{\s*"cases"\s*:\s*)?\[(?=\s*[{"\]])', text)
+    listed = re.match(r'\s*(\{\s*"cases"\s*:\s*)?\[(?=\s*[{"\]])', text) if unlist else None
     at, line, counted = listed.end() if listed else 0, 1, 0
     while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         if listed and text[at] == "]":

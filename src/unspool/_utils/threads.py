@@ -1,10 +1,40 @@
-"""Short-lived daemon threads that are still waited for, by their owner and when the program exits."""
+"""Threads with a deep stack, and short-lived daemon threads that their owner and the program's exit wait for."""
 
 import atexit
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+DEEP_STACK = 2**27
+"""Bytes, for native code that recurses. Only what is used takes memory."""
 
 _running: dict[threading.Thread, object] = {}
+_sizing = threading.Lock()  # the stack size is one setting for the whole process
+
+
+def start_with_deep_stack(thread: threading.Thread) -> None:
+    with _sizing:
+        usual = threading.stack_size(DEEP_STACK)
+        try:
+            thread.start()
+        finally:
+            threading.stack_size(usual)
+
+
+def call_with_deep_stack(function: Callable[[], T]) -> T:
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+
+    start_with_deep_stack(threading.Thread(target=run, name="unspool-deep"))
+    return result.result()
 
 
 def start(owner: object, name: str, function: Callable[[], None]) -> None:
@@ -20,8 +50,8 @@ def start(owner: object, name: str, function: Callable[[], None]) -> None:
 
 
 @atexit.register
-def join(owner: object = None) -> None:
+def join(owner: object = None, timeout: float | None = None) -> None:
     """Wait for one owner's threads, or for all."""
     for thread, its_owner in _running.copy().items():
         if owner in (None, its_owner) and thread.is_alive() and thread is not threading.current_thread():
-            thread.join()
+            thread.join(timeout)

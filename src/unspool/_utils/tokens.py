@@ -1,6 +1,8 @@
 """Comparing and searching lists of token ids."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+_MAX_OCCURRENCES = 8  # of a probe, in a history that repeats itself
 
 
 def as_string(tokens: Iterable[int]) -> str:
@@ -18,3 +20,12 @@ def common_prefix(first: Sequence[object], second: Sequence[object]) -> int:
         else:
             end, stride = stop - 1, (stop - length) // 2
     return length
+
+
+def occurrences(text: str, probe: str, start: int, stop: int) -> Iterator[int]:
+    """The first few places from `start` up to `stop` where `probe` begins."""
+    for _ in range(_MAX_OCCURRENCES if probe else 0):
+        if (start := text.find(probe, start, stop + len(probe) - 1)) < 0:
+            return
+        yield start
+        start += 1

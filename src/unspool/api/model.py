@@ -9,7 +9,7 @@ from unspool._utils.files import StrPath
 from unspool.backends.base import Backend, Info
 from unspool.chat.chat import Chat
 from unspool.chat.message import Message, checked_text, parse_messages
-from unspool.chat.room.cast import fill, parse_cast, read_cast
+from unspool.chat.room.cast import parse_cast, read_cast
 from unspool.chat.room.room import Order, Room, saved_arguments
 from unspool.chat.storage import saved
 from unspool.chat.storage.journal import Journal
@@ -132,10 +132,11 @@ class Model:
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
         """The log-probability of each token of `text`, of any length, when it follows `after`."""
         client = self.client
-        prompt = client.raw_prompt(after, client.options({"overflow": "slide"}))
+        options = client.options({"overflow": "slide", "exact": exact})
+        prompt = client.raw_prompt(after, options)
         lead = after if isinstance(after, str) else client.tokenizer.decode(prompt.tokens[-8:])
         tokens = client.tokenizer.encode(text, lead) if isinstance(text, str) else token_ids(text, client.tokenizer)
-        return client.score(prompt, tokens, exact=exact)[0]
+        return client.score(prompt, tokens, options)[0]
 
     def chat(
         self,
@@ -190,13 +191,11 @@ class Model:
         defaults = request_options.over(request_options.checked(from_file), request_options.checked(given))
         room = Room(self.client, cast, [], settings, defaults, **own)
         room.attach(self._journal(store), resumed=False)
-        for character in cast:
-            if character.greeting:
-                room.say(character.name, fill(character.greeting, character.name, room.user))
+        room.greet()
         return room
 
     def load_chat(self, path: StrPath, **options: Unpack[LoadChatOptions]) -> Chat:
-        """Go on with a chat from `Chat.save`, or from a JSON list of OpenAI messages."""
+        """Go on with a chat from `Chat.save`, or from OpenAI messages, ShareGPT or a SillyTavern chat."""
         chat = self._reopen(saved.read(path), None, dict(options))
         if not isinstance(chat, Chat):
             raise InputError(f"{path} holds a room. Open it with load_room.")

@@ -36,8 +36,9 @@ class Chat(Conversation):
         self._tools = ToolSet(settings["tools"], client.template, client.tokenizer) if settings.get("tools") else None
         self._renderers[""] = renderer = PromptRenderer(client, settings.get("template_options", {}), tools=self._tools)
         self._windows[""] = ChatWindow()
-        if not client.options(defaults).reproducible:
-            self._history, self._windows[""] = continuation.recognise(client.continuations, history, renderer)
+        if not (options := client.options(defaults)).reproducible:
+            recognised = continuation.recognise(client.continuations, history, renderer, options.cache_salt)
+            self._history, self._windows[""] = recognised
 
     def send(self, text: str, *, images: Iterable[Any] = (), **options: Unpack[GenerateOptions]) -> Reply:
         """Add the user's message and start the reply, after any that is still running."""
@@ -107,10 +108,10 @@ class Chat(Conversation):
     def _perspective(self, speaker: str) -> Perspective:
         return Perspective(self._renderers[speaker], recall_unit=_exchange_at)
 
-    def _commit(self, turn: TurnRequest, plan: PromptPlan, result: GenerationResult | None) -> None:
-        super()._commit(turn, plan, result)
+    def _commit(self, turn: TurnRequest, plan: PromptPlan, options: Options, result: GenerationResult | None) -> None:
+        super()._commit(turn, plan, options, result)
         if result is not None:
-            continuation.remember(self._client.continuations, self._history, self._windows[""])
+            continuation.remember(self._client.continuations, self._history, self._windows[""], options.cache_salt)
 
 
 def _exchange_at(history: Sequence[Message], index: int) -> range:

@@ -141,9 +141,10 @@ class Conversation(History, ABC):
         reply.seed = options.seed if options.seed >= 0 else reply.seed
         prompt = skip_reasoning(self._refine(plan.prompt, turn, options), options, self._renderers[turn.speaker])
         store_question = partial(self._store, turn.kept, turn.added) if turn.added and self._journal else None
-        return PlannedTurn(Request(prompt, options, reply.seed), store_question, partial(self._commit, turn, plan))
+        commit = partial(self._commit, turn, plan, options)
+        return PlannedTurn(Request(prompt, options, reply.seed), store_question, commit)
 
-    def _commit(self, turn: TurnRequest, plan: PromptPlan, result: GenerationResult | None) -> None:
+    def _commit(self, turn: TurnRequest, plan: PromptPlan, options: Options, result: GenerationResult | None) -> None:
         if result is None:
             self._store(turn.kept)
             return

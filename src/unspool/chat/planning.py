@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from unspool.chat.memory.index import RecallMemory
-from unspool.chat.memory.recall import recall
+from unspool.chat.memory.recall import Recalled, recall
 from unspool.chat.message import Message
 from unspool.chat.prompt.planner import Indexed, PromptPlan, plan_prompt
 from unspool.chat.prompt.renderer import PromptRenderer
@@ -36,6 +36,8 @@ class Perspective:
     """From the messages in the window to those that the model gets."""
     recall_unit: Callable[[Sequence[Message], int], range] = lambda history, index: range(index, index + 1)
     """The messages that are recalled together with the one at an index."""
+    notes: Callable[[Sequence[Message], TurnRequest, str], str] | None = None
+    """Text to stand before the newest message, such as lore, given the like that is in the window already."""
 
 
 def plan_turn(
@@ -53,14 +55,29 @@ def plan_turn(
         return perspective.present(messages, turn)
 
     plan = plan_prompt(select, newest + 1, window.rewind(turn.kept), options, renderer, continuing=turn.continuing)
-    window = plan.window
-    if memory is None or newest < window.num_seen or turn.continuing or options.overflow != "slide":
+    if newest < 0 or turn.continuing:
         return plan
-    staying = plan.staying(memory.budget)
     question = turn.added[-1] if turn.added else history[newest]
-    if len(staying) > newest or (question.role == "assistant" and turn.speaker in ("", question.name)):
+    if question.role == "assistant" and turn.speaker in ("", question.name):
         return plan
 
+    def with_preface(plan: PromptPlan, new: Recalled) -> PromptPlan:
+        old = plan.window.recalled.get(newest, Recalled())
+        prefaces = {**plan.window.recalled, newest: Recalled(old.text + new.text, old.indices + new.indices)}
+        return plan_prompt(select, newest + 1, replace(plan.window, recalled=prefaces), options, renderer)
+
+    if perspective.notes is not None:
+        staying = plan.staying(renderer.info.context // 8) | {newest}
+        shown = "".join(preface.text for at, preface in plan.window.recalled.items() if at in staying)
+        if text := perspective.notes(history, turn, shown):
+            plan = with_preface(plan, Recalled(text))
+
+    window = plan.window
+    if memory is None or newest < window.num_seen or options.overflow != "slide":
+        return plan
+    staying = plan.staying(memory.budget)
+    if len(staying) > newest:
+        return plan
     memory.catch_up(history, min(turn.kept, newest))
     quoted = {at for carrier in staying & window.recalled.keys() for at in window.recalled[carrier].indices}
     spare = renderer.info.context * 3 // 4 - plan.prompt.window.pinned  # recall must not cut the question
@@ -73,11 +90,7 @@ def plan_turn(
         budget=min(memory.budget, spare),
         tokenizer=renderer.tokenizer,
     )
-    if not found.indices:
-        return plan
-    return plan_prompt(
-        select, newest + 1, replace(window, recalled={**window.recalled, newest: found}), options, renderer
-    )
+    return with_preface(plan, found) if found.indices else plan
 
 
 def skip_reasoning(prompt: Prompt, options: Options, renderer: PromptRenderer) -> Prompt:

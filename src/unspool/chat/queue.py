@@ -55,6 +55,8 @@ class TurnQueue:
     @contextmanager
     def settled(self) -> Iterator[None]:
         """Wait until all turns are committed, and hold off new ones."""
+        if self._turns:
+            self._client.engine.check_process()
         while True:
             with self._lock:
                 if not self._turns:

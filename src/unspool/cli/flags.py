@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from unspool._utils import files
 from unspool.config.aliases import ALIASES
 from unspool.config.params import Param, params_of
-from unspool.errors import InputError, OptionError
+from unspool.errors import OptionError
 
 if TYPE_CHECKING:
     from unspool.api.model import Model
@@ -141,9 +140,3 @@ def load(arguments: argparse.Namespace, source: str | Path | None = None, **defa
     from unspool.api.loading import load
 
     return load(arguments.model or source, **settings(arguments), **defaults)
-
-
-def standard_input() -> str:
-    if sys.stdin is None or sys.stdin.isatty():
-        raise InputError("No prompt was given. Pass it as an argument, pipe it in, or use --input.")
-    return files.decode(files.read_all(sys.stdin.buffer, "Standard input"), "Standard input")

@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from unspool._utils import files, tables
-from unspool.cli import flags
+from unspool.cli import flags, stdin
 from unspool.config.aliases import ALIASES
 from unspool.errors import InputError, UnspoolWarning, suggest
 from unspool.frontend.options import checked, request_options
@@ -14,7 +14,7 @@ OWN_KEYS = {"prompt", "messages", "id"}
 
 def read_requests(path: str) -> list[tuple[str, dict[str, Any]]]:
     """Each request, with where it stands. A column that is nothing like an option is left out, with a warning."""
-    text = flags.standard_input() if path == "-" else files.read_text(path)
+    text = stdin.read() if path == "-" else files.read_text(path)
     records = None if path.lower().endswith(".txt") else tables.read_records(text, path, ("prompt", "messages"))
     if records is None:
         records = [(f"{path}, line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]

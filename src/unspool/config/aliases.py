@@ -12,7 +12,7 @@ ALIASES = {
     "context_length": "context", "n_ctx": "context", "num_ctx": "context", "ctx_size": "context",
     "n_batch": "batch_size", "n_threads": "threads", "num_thread": "threads", "n_gpu_layers": "gpu_layers",
     "num_gpu": "gpu_layers", "flash_attn": "flash_attention", "n_ubatch": "micro_batch", "lora_path": "lora",
-    "logits_processor": "stages",
+    "logits_processor": "stages", "prompt_cache_key": "cache_salt",
 }  # fmt: skip
 
 _INSTEAD = {

@@ -81,7 +81,7 @@ class EngineCore:
     def stats(self) -> Stats:
         pool, slots = self.cache.pool, self.cache.slots
         available = pool.count_outside(slot.cells for slot in slots if slot.in_use)
-        running = sum(job.status is Status.RUNNING for job in self.scheduler.jobs)
+        running = len({sequence.job for sequence in self.scheduler.running})
         return Stats(
             cells=pool.size,
             free=pool.num_free,
@@ -111,18 +111,22 @@ class EngineCore:
             self._recover(batch, error)
             return
         width = sum(len(chunk.tokens) for _, chunk in batch)
+        seconds, slicer = time.perf_counter() - started, self.scheduler.slicer
         self._num_evaluated += width
         if all(chunk.num_logits == len(chunk.tokens) for _, chunk in batch):
-            self.speculation.costs.record(width, time.perf_counter() - started)
+            self.speculation.costs.record(width, seconds)
 
         failed: dict[Job, BaseException] = {}
         accepted: dict[Sequence, int] = {}
         for (sequence, chunk), logits in zip(batch, results, strict=True):
             if chunk.num_logits and sequence.job not in failed:
+                started = time.thread_time()
                 try:
                     accepted[sequence] = self._sample(sequence, logits)
                 except BaseException as error:  # users' code may even call sys.exit
                     failed[sequence.job] = error
+                slicer.charge(sequence.job, time.thread_time() - started)
+        slicer.end_step({sequence.job for sequence in accepted}, seconds)
 
         # Only now, since any call to the backend may overwrite the logits.
         for sequence, _ in batch:

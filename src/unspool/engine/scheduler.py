@@ -1,11 +1,16 @@
 """Continuous batching: decide which tokens the next step computes.
 
 Prefill, decoding, recomputing and verifying drafts are one thing here: computed tokens catching up with known tokens.
-Older jobs come first. Younger ones wait, or are preempted when the KV cache is full.
+When the KV cache or its sequences run out, jobs take turns, by the rules of `fairness.py`.
 """
+
+import enum
+import time
+from collections import OrderedDict
 
 from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Chunk
+from unspool.engine.fairness import Claim, TimeSlicer
 from unspool.engine.kv_cache.manager import KVCacheManager, PrefixMatch
 from unspool.engine.sequence import Job, Sequence, Status
 from unspool.engine.window import Cut, Window, slide
@@ -16,21 +21,39 @@ _MIN_SHARED_PREFILL = 4  # tokens that a running sequence is about to compute, w
 _PREFILL_CHUNK = 64  # prompt tokens in a step that also decodes, so that streams keep flowing
 _BACKGROUND_CHUNK = 32  # tokens in a step of background work, which a request may have to wait for
 _HEADROOM = 16  # cells beyond its prompt, so that a sequence is not admitted only to be preempted
+_WIDE_STEP = 16  # decoding sequences, beyond which a short prompt gets a step to itself
+
+
+class _Placement(enum.Enum):
+    PLACED = enum.auto()
+    DEFERRED = enum.auto()
+    """Another sequence is computing its prefix."""
+    NO_ROOM = enum.auto()
 
 
 class Scheduler:
     def __init__(self, cache: KVCacheManager) -> None:
         self.cache = cache
-        self.jobs: list[Job] = []
+        self.jobs: dict[Job, None] = {}
+        """All that have not ended."""
         self.running: list[Sequence] = []
+        """The sequences that have a slot."""
+        self.slicer = TimeSlicer()
+        self._background: OrderedDict[Job, None] = OrderedDict()
         self._info = cache.backend.info
+        self._skipped_decoding = False
 
     def add(self, job: Job) -> None:
-        self.jobs.append(job)
+        self.jobs[job] = None
+        if job.policy.background:
+            self._background[job] = None
+        else:
+            self.slicer.add(job)
 
     def remove(self, job: Job) -> None:
-        if job in self.jobs:
-            self.jobs.remove(job)
+        self.jobs.pop(job, None)
+        self._background.pop(job, None)
+        self.slicer.remove(job)
         job.sequences = []
         self.update(job)
         if job.policy.isolated:  # a repeat would not reuse these cells
@@ -51,17 +74,25 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """Plan one batch. Its tokens are counted as computed from here on."""
-        jobs = [job for job in self.jobs if not job.policy.background] or self.jobs[:1]
+        idle_work = next(iter(self._background)) if len(self._background) == len(self.jobs) else None
         for sequence in self.running.copy():
-            if sequence.job.policy.background and sequence.job not in jobs:
-                self._preempt(sequence)
+            if sequence.job.policy.background and sequence.job is not idle_work:
+                self._preempt(sequence.job)
             else:
                 self._slide(sequence)
-        self._admit(jobs)
+        if idle_work:
+            self._place(idle_work)
+        else:
+            self._place_active()
+            while len(self.slicer.active) < len(self.jobs) - len(self._background) and self._admit_next():
+                pass
+            if not self.running:  # a job was waiting for the prefill of one that has been preempted
+                self._place_active()
         counts = self._share_budget()
         while not self.cache.make_room(sum(counts.values())):
-            self._preempt(self.running[-1])
+            self._free_cells()
             counts = self._share_budget()
+        self._skipped_decoding = any(s.num_uncomputed == 1 and s not in counts for s in self.running)
         if self._info.can_rewind and all(s.num_uncomputed == s.num_logits == 1 for s in self.running):
             self._add_drafts(list(counts))
         return [(sequence, self._chunk(sequence, count)) for sequence, count in counts.items()]
@@ -87,11 +118,25 @@ class Scheduler:
         self.running.remove(sequence)
         sequence.slot = None
 
-    def _preempt(self, sequence: Sequence) -> None:
-        """Its slot becomes a cached prefix, which it finds again like any other."""
-        self._release(sequence, retain=True)
-        if not any(other.slot for other in sequence.job.sequences):
-            sequence.job.status = Status.WAITING
+    def _preempt(self, job: Job) -> None:
+        """Its slots become cached prefixes, which it finds again like any others."""
+        for sequence in [s for s in self.running if s.job is job]:
+            self._release(sequence, retain=True)
+        job.status = Status.WAITING
+        if job in self.slicer.active:
+            self.slicer.requeue(job)
+
+    def _free_cells(self) -> None:
+        """The KV cache is full. The newest job gives way, unless one owes it a turn or it has had no token yet."""
+        slicer, placed = self.slicer, {sequence.job for sequence in self.running}
+        jobs = [job for job in slicer.active if job in placed]
+        owing = [job for job in slicer.victims(Claim(jobs[-1], is_resumed=True, is_due=True)) if job in placed]
+        victim = owing[0] if owing else (list(filter(slicer.is_served, jobs)) or jobs)[-1]
+        *others, last = [s for s in self.running if s.job is victim]
+        if others:
+            self._release(last, retain=True)
+        else:
+            self._preempt(victim)
 
     def _shifts(self, sequence: Sequence) -> bool:
         return self._info.can_shift and not sequence.job.policy.exact
@@ -108,78 +153,134 @@ class Scheduler:
                 self.cache.cut(sequence.slot, cut, shift=self._shifts(sequence))
         if cuts and sequence.slot is not None:  # the cut may have taken the token that was to give the logits
             self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.num_logits)
+            if sequence.job.policy.isolated and self._shifts(sequence):  # so that a later swap changes no rounding
+                self.cache.reload(sequence.slot)
 
     def _add_drafts(self, decoding: list[Sequence]) -> None:
         """Draft tokens take only cells that are free anyway, and never move the window."""
         spare = min(self.cache.pool.num_free, self._info.batch_size) - len(decoding)
         for sequence in decoding:
             limit = min(spare, self._info.context - 1 - len(sequence.tokens))
+            started = time.thread_time()
             sequence.draft = sequence.job.propose(sequence, limit, len(decoding)) if limit > 0 else []
+            self.slicer.charge(sequence.job, time.thread_time() - started)
             spare -= len(sequence.draft)
 
-    def _admit(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            if job.policy.isolated and job is not jobs[0]:
-                break
-            waiting = (s for s in job.sequences if s.slot is None and s.num_logits)
-            if not all(map(self._try_start, waiting)) or job.policy.isolated:
-                break
+    def _place_active(self) -> None:
+        """Give slots to the sequences that active jobs have forked or lost."""
+        for job in list(self.slicer.active):
+            if self._place(job) is not _Placement.NO_ROOM:
+                continue
+            # An endless job with more sequences than fit takes turns with itself.
+            if not any(s.slot for s in job.sequences) or (job.policy.endless and self.slicer.is_spent(job)):
+                self._preempt(job)
 
-    def _try_start(self, sequence: Sequence) -> bool:
-        """Give a sequence a slot if it should have one now. Returns False if those behind it must wait too."""
-        if sequence.job.policy.isolated and sequence.num_cached is None and not self.running:
+    def _admit_next(self) -> bool:
+        for claim in self.slicer.claims():
+            admitted = self._admit(claim)
+            while not admitted and (victim := next(self.slicer.victims(claim), None)):
+                self._preempt(victim)
+                admitted = self._admit(claim)
+            if admitted or self.slicer.holds_back_others(claim):
+                return admitted
+            self.slicer.pass_over(claim)
+        return False
+
+    def _admit(self, claim: Claim) -> bool:
+        job, active = claim.job, self.slicer.active
+        alone = job.policy.isolated or any(other.policy.isolated for other in active)
+        if len(active) >= (1 if alone else self._info.max_sequences):
+            return False
+        if job.policy.isolated:
             self.cache.make_room(self.cache.pool.size)  # where cells lie in the pool changes the rounding
+        if self._place(job) is _Placement.NO_ROOM and not any(s.slot for s in job.sequences):
+            return False
+        self.slicer.admit(claim, sum(s.num_uncomputed for s in job.sequences if s.slot))
+        return True
+
+    def _place(self, job: Job) -> _Placement:
+        placement = _Placement.PLACED
+        for sequence in job.sequences:
+            if sequence.slot is None and sequence.num_logits:
+                placement = self._try_start(sequence)
+                if placement is _Placement.NO_ROOM:
+                    break
+        return placement
+
+    def _try_start(self, sequence: Sequence) -> _Placement:
+        if len(self.running) == self._info.max_sequences:
+            return _Placement.NO_ROOM
         fitted = sequence.tokens.copy()
         cuts = self._next_window(sequence)[1]
         for cut in cuts:
             del fitted[cut.start : cut.end]
-        match = self._match(sequence, fitted)
-        if self._is_being_prefilled(fitted, match):
-            return True
+        match, trimmed = self._match(sequence, fitted), None
+        if self._is_being_prefilled(sequence, fitted, match):
+            return _Placement.DEFERRED
         # The cache may hold the tokens as they were before the cuts. Shifting those can beat the plain match.
         uncut = self._match(sequence, sequence.tokens) if cuts and self._shifts(sequence) else PrefixMatch(None, 0)
-        lost = sum(min(cut.end, uncut.length) - min(cut.start, uncut.length) for cut in cuts)
-        if shift_after := uncut.length - lost > match.length:
+        if sequence.is_trimmed and self._shifts(sequence):
+            limit, salt = len(sequence.tokens) - sequence.num_logits, sequence.job.policy.salt
+            uncut, trimmed = self.cache.match_trimmed(sequence.tokens, limit, sequence.scope, salt) or (uncut, None)
+        usable = uncut.length - (trimmed.end - trimmed.start if trimmed else 0)
+        lost = sum(min(cut.end, usable) - min(cut.start, usable) for cut in cuts)
+        if shift_after := usable - lost > match.length:
             match = uncut
         if self.running:
             needed = max(match.length, min(len(fitted) + _HEADROOM, self._info.context))
             if self.cache.capacity(match) - sum(other.num_uncomputed for other in self.running) < needed:
-                return False
+                return _Placement.NO_ROOM
         if not shift_after:
             self._slide(sequence)
-        sequence.slot = self.cache.allocate(match, sequence.scope)
+        sequence.slot = self.cache.allocate(match, sequence.scope, sequence.job.policy.salt)
+        if shift_after and trimmed:
+            self.cache.cut(sequence.slot, trimmed, shift=True)
         self._slide(sequence)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
-        sequence.job.status = Status.RUNNING
+        sequence.job.status, sequence.is_trimmed = Status.RUNNING, False
         self.running.append(sequence)
-        self.running.sort(key=lambda running: self.jobs.index(running.job))
-        return True
+        return _Placement.PLACED
 
-    def _is_being_prefilled(self, tokens: list[int], match: PrefixMatch) -> bool:
+    def _is_being_prefilled(self, sequence: Sequence, tokens: list[int], match: PrefixMatch) -> bool:
         """Whether a running sequence is about to compute a longer prefix of `tokens` than the cache has."""
         return any(
             common_prefix(other.tokens, tokens) - max(match.length, other.num_computed) >= _MIN_SHARED_PREFILL
             for other in self.running
-            if other.num_uncomputed >= _MIN_SHARED_PREFILL and other.slot and other.slot.num_exact == other.num_computed
+            if other.num_uncomputed >= _MIN_SHARED_PREFILL and other.job.policy.salt == sequence.job.policy.salt
+            if other.slot and other.slot.num_exact == other.num_computed
         )
 
     def _match(self, sequence: Sequence, tokens: list[int]) -> PrefixMatch:
         policy, limit = sequence.job.policy, len(tokens) - sequence.num_logits
-        return self.cache.match(tokens, limit, sequence.scope, exact=policy.exact, isolated=policy.isolated)
+        return self.cache.match(
+            tokens, limit, sequence.scope, policy.salt, exact=policy.exact, isolated=policy.isolated
+        )
 
     def _share_budget(self) -> dict[Sequence, int]:
-        """Decoding sequences get their token first, and prefills share the rest of the batch."""
-        budget = self._info.batch_size
+        """Decoding sequences get their token first. Prefills share the rest, and short ones go ahead for half of it."""
+        budget, throttled = self._info.batch_size, self.slicer.throttled()
         if self.running[0].job.policy.background:
             budget = min(budget, _BACKGROUND_CHUNK)
-        counts = dict.fromkeys([sequence for sequence in self.running if sequence.num_uncomputed == 1][:budget], 1)
-        budget = min(budget - len(counts), _PREFILL_CHUNK) if counts else budget
-        for sequence in self.running:
+        ready = [sequence for sequence in self.running if sequence.job not in throttled] or self.running
+        decoding = [sequence for sequence in ready if sequence.num_uncomputed == 1]
+        prefilling = [sequence for sequence in ready if sequence.num_uncomputed != 1]
+        if len(decoding) >= budget and len(ready) > budget:  # they take turns
+            first = self.slicer.now * budget % len(ready)
+            return dict.fromkeys((ready[first:] + ready[:first])[:budget], 1)
+        budget = min(budget - len(decoding), _PREFILL_CHUNK) if decoding else budget
+        counts, spare = dict[Sequence, int](), budget // 2
+        for sequence in prefilling:
+            if sequence.num_uncomputed <= spare:
+                counts[sequence] = sequence.num_uncomputed
+                spare, budget = spare - counts[sequence], budget - counts[sequence]
+        if counts and len(decoding) > _WIDE_STEP and not self._skipped_decoding:
+            return counts
+        for sequence in prefilling:
             if budget and sequence not in counts:
                 counts[sequence] = min(sequence.num_uncomputed, budget)
                 budget -= counts[sequence]
-        return counts
+        return dict.fromkeys(decoding, 1) | counts
 
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         slot, start = sequence.slot, sequence.num_computed

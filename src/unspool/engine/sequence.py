@@ -23,6 +23,8 @@ class Sequence:
     """If set, the window makes room for no more than this many further tokens."""
     num_cached: int | None = None
     """Tokens that came from the prefix cache when it first ran."""
+    is_trimmed: bool = False
+    """Whether the caller has cut a stretch out of the tokens that its scope last computed."""
     draft: list[int] = field(default_factory=list)
     """Draft tokens that the step in progress verifies after `tokens`."""
     slot: Slot | None = field(default=None, repr=False)
@@ -78,6 +80,10 @@ class Policy:
     """Its scope is likely to come back, so its cells are worth swapping out."""
     background: bool = False
     """Run only while there is no other kind of job."""
+    endless: bool = False
+    """It may run for longer than a context's worth of tokens, so nothing waits for its end."""
+    salt: str = ""
+    """Only jobs with the same salt share cells."""
 
 
 class Job(ABC):
@@ -91,6 +97,8 @@ class Job(ABC):
         self.first = first
         """The sequence that holds the prompt. Any others are forks of it."""
         self.policy = policy
+        self.batch: object = self
+        """The same for all jobs that were submitted together."""
         self.status = Status.WAITING
         self.sequences = [first]
         """Those that have work left. The job is finished when there are none."""

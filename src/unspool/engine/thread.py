@@ -1,12 +1,13 @@
 """The engine's thread, the only one that touches the backend. Other threads send it jobs, cancellations and calls."""
 
 import atexit
+import os
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from unspool._utils import machine
+from unspool._utils import machine, threads
 from unspool.backends.base import Backend
 from unspool.engine.core import EngineCore
 from unspool.engine.sequence import Job
@@ -26,25 +27,40 @@ class Engine:
         self._submitted: list[Job] = []
         self._cancelled: dict[Job, None] = {}  # an ordered set
         self._calls: list[tuple[Callable[[EngineCore], Any], Future[Any]]] = []
+        self._process = os.getpid()
         self._closing = False
         self._draining = False
         self._thread = threading.Thread(target=self._serve, name="unspool-engine", daemon=True)
-        self._thread.start()
+        threads.start_with_deep_stack(self._thread)  # for grammars
         atexit.register(self.close)  # a daemon thread must not be inside native code when that is unloaded
 
     @property
     def is_open(self) -> bool:
-        return not self._closing
+        return not self._closing and not self.is_forked
 
     @property
     def is_current_thread(self) -> bool:
         return threading.current_thread() is self._thread
 
+    @property
+    def is_forked(self) -> bool:
+        """A child process has no engine thread, and its locks may be held for good."""
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.is_forked:
+            raise ModelClosed(
+                "This model was loaded before the process forked, and runs only in the parent. Load it again in the "
+                'child, or start processes with multiprocessing\'s "spawn" method.'
+            )
+
     def check_open(self) -> None:
+        self.check_process()
         if self._closing:
             raise ModelClosed
 
     def check_may_wait(self) -> None:
+        self.check_process()
         if self.is_current_thread:
             raise UnspoolError(
                 "A stage, transform or callback cannot wait for its own model, whose engine is running it. "
@@ -52,10 +68,14 @@ class Engine:
             )
 
     def submit(self, jobs: Iterable[Job]) -> None:
-        """Jobs submitted together start in the same step."""
+        """Jobs submitted together start in the same step, and count as one caller's when jobs take turns."""
+        self.check_open()
+        jobs, batch = list(jobs), object()
+        for job in jobs:
+            job.batch = batch
         with self._changed:
             self.check_open()
-            self._submitted += (jobs := list(jobs))
+            self._submitted += jobs
             # Background work is interrupted at once, unless it is on the very tokens that are now wanted.
             wanted = {job.first.scope.root for job in jobs if not job.policy.background}
             if wanted and any(s.job.policy.background and s.scope.root not in wanted for s, _ in self._core.batch):
@@ -64,6 +84,8 @@ class Engine:
 
     def cancel(self, job: Job, *, interrupt: bool = True) -> None:
         """End a job before the next step. With `interrupt`, a step that serves only cancelled jobs is cut short."""
+        if self.is_forked:
+            return
         with self._changed:
             if not job.status.has_ended:
                 self._cancelled[job] = None
@@ -83,12 +105,16 @@ class Engine:
         return result.result()
 
     def close_when_idle(self) -> None:
+        if self.is_forked:
+            return
         with self._changed:
             self._draining = True
             self._changed.notify()
 
     def close(self) -> None:
         """Cancel what is running, and free the backend."""
+        if self.is_forked:
+            return
         with self._changed:
             self._closing = True
             self._changed.notify()

@@ -1,5 +1,8 @@
 """From a request to an engine job: the last checks, the compiled grammar, and the sampler's state."""
 
+import math
+
+from unspool.backends.base import Info
 from unspool.backends.tokenizer import Tokenizer
 from unspool.engine.jobs.beams import BeamSearchJob
 from unspool.engine.jobs.branch import Branch, BranchLimits
@@ -8,7 +11,7 @@ from unspool.engine.jobs.sampling import SamplingJob
 from unspool.engine.kv_cache.slot import CacheScope
 from unspool.engine.sequence import Policy, Sequence
 from unspool.engine.speculative.speculator import SpeculationState, Speculator
-from unspool.engine.window import check_overflow
+from unspool.engine.window import check_overflow, slide
 from unspool.frontend.request import Request
 from unspool.sampling import MinTokens
 from unspool.sampling.chain import SamplerChain
@@ -18,11 +21,19 @@ from unspool.text.detokenizer import Detokenizer
 
 
 def build_job(
-    request: Request, listener: Listener, tokenizer: Tokenizer, context: int, speculation: SpeculationState
+    request: Request, listener: Listener, tokenizer: Tokenizer, info: Info, speculation: SpeculationState
 ) -> GenerationJob:
     prompt, options = request.prompt, request.options
-    root = _root_branch(request, tokenizer, context)
-    policy = Policy(exact=options.exact, isolated=options.reproducible, retain=prompt.scope is not None)
+    root = _root_branch(request, tokenizer, info)
+    fit_long_prompt(root.sequence, info, exact=options.exact)
+    most = math.inf if root.remaining is None else root.remaining
+    policy = Policy(
+        exact=options.exact,
+        isolated=options.reproducible,
+        retain=prompt.scope is not None,
+        endless=most > info.context or (options.ignore_eos and options.max_tokens is None),
+        salt=options.cache_salt,
+    )
     job: GenerationJob
     if options.beams > 1:
         job = BeamSearchJob(root, options.beams, options.n, options.length_penalty, policy, listener)
@@ -33,13 +44,26 @@ def build_job(
             others = [root.chain.fork(hash64(request.seed, index)) for index in range(1, options.n)]
         speculator = None
         if options.draft and not options.reproducible and not others:
-            speculator = Speculator(speculation, prompt.tokens, options.sampler.options().get("temperature", 1.0))
+            temperature = options.sampler.options().get("temperature", 1.0)
+            speculator = Speculator(speculation, prompt.tokens, temperature, options.cache_salt)
         job = SamplingJob([root, *map(root.fork, others)], policy, listener, speculator)
     job.media = prompt.media
     return job
 
 
-def _root_branch(request: Request, tokenizer: Tokenizer, context: int) -> Branch:
+def fit_long_prompt(sequence: Sequence, info: Info, *, exact: bool) -> None:
+    """Move the window of a prompt that is far too long, so that the engine neither copies nor holds all of it.
+
+    A shorter one is left to the scheduler, which may find it in the KV cache as it was before the move.
+    """
+    if (length := len(sequence.tokens)) > 2 * info.context:
+        shift, most = info.can_shift and not exact, sequence.max_new_tokens
+        sequence.window, cuts = slide(sequence.window, length, info.context, shift=shift, max_new_tokens=most)
+        for cut in cuts:
+            del sequence.tokens[cut.start : cut.end]
+
+
+def _root_branch(request: Request, tokenizer: Tokenizer, info: Info) -> Branch:
     prompt, options, kind = request.prompt, request.options, request.options.constraint
     chain = SamplerChain(
         options.sampler,
@@ -53,11 +77,11 @@ def _root_branch(request: Request, tokenizer: Tokenizer, context: int) -> Branch
     )
     scope = CacheScope() if prompt.scope is None or options.reproducible else prompt.scope
     return Branch(
-        Sequence(prompt.tokens.copy(), prompt.window, scope),
+        Sequence(prompt.tokens.copy(), prompt.window, scope, is_trimmed=prompt.is_trimmed),
         chain,
         Detokenizer([*options.stop, *(() if kind else prompt.stop)], options.banned, prompt.banned_first),
         tokenizer,
-        BranchLimits(_max_tokens(request, context), options.logprobs, evict_minimally=prompt.scope is None),
+        BranchLimits(_max_tokens(request, info.context), options.logprobs, evict_minimally=prompt.scope is None),
     )
 
 

@@ -16,7 +16,7 @@ from unspool.engine.sequence import Policy, Sequence
 from unspool.engine.thread import Engine
 from unspool.engine.window import Window
 from unspool.frontend import inputs
-from unspool.frontend.builder import build_job
+from unspool.frontend.builder import build_job, fit_long_prompt
 from unspool.frontend.continuations import ContinuationIndex
 from unspool.frontend.options import Options, resolve
 from unspool.frontend.output import OutputStream
@@ -45,7 +45,7 @@ class EngineClient:
     def close(self) -> None:
         """Cancel what is running, and wait until conversations have committed it."""
         self.engine.close()
-        if not self.engine.is_current_thread:
+        if not self.engine.is_current_thread and not self.engine.is_forked:
             threads.join(self)
 
     def options(self, *layers: Mapping[str, Any]) -> Options:
@@ -64,16 +64,17 @@ class EngineClient:
         """Start requests in the same step. If any is refused, none starts."""
         jobs = []
         for request, output in requests:
-            jobs.append(build_job(request, output, self.tokenizer, self.info.context, self.engine.speculation))
+            jobs.append(build_job(request, output, self.tokenizer, self.info, self.engine.speculation))
             output.attach(jobs[-1], request.prompt, len(request.variants) or request.options.n)
         self.engine.submit(jobs)
         return jobs
 
-    def score(self, prompt: Prompt, tokens: list[int], *, exact: bool = False) -> tuple[list[float], Window]:
+    def score(self, prompt: Prompt, tokens: list[int], options: Options) -> tuple[list[float], Window]:
         """The log-probability of each of `tokens` after the prompt, and the window after them. Waits."""
         self.engine.check_may_wait()
-        policy = Policy(exact=exact, retain=prompt.scope is not None)
-        job = ScoringJob(_sequence(prompt), policy, tokens, self.info.context)
+        endless = len(tokens) > self.info.context
+        policy = Policy(exact=options.exact, retain=prompt.scope is not None, endless=endless, salt=options.cache_salt)
+        job = ScoringJob(self._sequence(prompt, options), policy, tokens, self.info.context)
         self.engine.submit([job])
         try:
             return job.result.result(), job.first.window
@@ -82,11 +83,13 @@ class EngineClient:
 
     def prefill(self, prompt: Prompt, options: Options) -> PrefillJob:
         """Prefill a conversation's prompt while the engine has nothing else to do."""
-        job = PrefillJob(_sequence(prompt), exact=options.exact)
+        job = PrefillJob(self._sequence(prompt, options), exact=options.exact, salt=options.cache_salt)
         job.media = prompt.media
         self.engine.submit([job])
         return job
 
-
-def _sequence(prompt: Prompt) -> Sequence:
-    return Sequence(prompt.tokens.copy(), prompt.window, prompt.scope or CacheScope())
+    def _sequence(self, prompt: Prompt, options: Options) -> Sequence:
+        scope = prompt.scope or CacheScope()
+        sequence = Sequence(prompt.tokens.copy(), prompt.window, scope, is_trimmed=prompt.is_trimmed)
+        fit_long_prompt(sequence, self.info, exact=options.exact)
+        return sequence

@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from unspool._utils.tokens import common_prefix
+from unspool._utils.tokens import common_prefix, occurrences
 from unspool.engine.kv_cache.slot import CacheScope
 
 MIN_EVIDENCE = 48
@@ -22,7 +22,6 @@ MIN_EVIDENCE = 48
 _MAX_SCOPES = 1024
 _MAX_UNITS = 2**22
 _PER_SCOPE = 2  # the newest entries, so that a retry of the last turn is found too
-_MAX_OCCURRENCES = 8  # of a probe, in a history that repeats itself
 
 
 @dataclass(frozen=True)
@@ -130,18 +129,9 @@ def _alignments(entry: Entry, history: str, probe: int, trimmed_anywhere: bool) 
     # The caller has kept all that the entry has, and perhaps more.
     if history.startswith(recent[:1], head + entry.num_older):
         yield match(0, entry.num_older)
-    for at in _occurrences(history, recent[:probe], head, head + entry.num_older):
+    for at in occurrences(history, recent[:probe], head, head + entry.num_older):
         yield match(0, at - head)
     # The caller has trimmed some of what the entry has.
     prefix = match(0, 0).length if trimmed_anywhere and not entry.num_hidden else 0
-    for at in _occurrences(recent, history[head + prefix : head + prefix + probe], prefix + 1, len(recent)):
+    for at in occurrences(recent, history[head + prefix : head + prefix + probe], prefix + 1, len(recent)):
         yield match(at, prefix, prefix)
-
-
-def _occurrences(text: str, probe: str, start: int, stop: int) -> Iterator[int]:
-    """The first few places from `start` up to `stop` where `probe` begins."""
-    for _ in range(_MAX_OCCURRENCES if probe else 0):
-        if (start := text.find(probe, start, stop + len(probe) - 1)) < 0:
-            return
-        yield start
-        start += 1

@@ -30,6 +30,8 @@ class GenerateOptions(TypedDict, total=False):
     """Leading tokens that never leave the window, at least 4; -1 is the whole prompt."""
     exact: bool | None
     """Move the window by recomputing, not by shifting."""
+    cache_salt: str | None
+    """Only requests with the same salt share cached prompts."""
     draft: bool | None
     """Speculative decoding: verify draft tokens in each step. The text stays the same."""
     n: int | None
@@ -188,6 +190,8 @@ class GenerateOptions(TypedDict, total=False):
     """The same as `transform`."""
     logits_processor: Sampler | Stage | StageFunction | Sequence[Stage | StageFunction] | None
     """The same as `stages`."""
+    prompt_cache_key: str | None
+    """The same as `cache_salt`."""
 
 
 class LoadOptions(GenerateOptions, total=False):

@@ -59,6 +59,7 @@ class Options(Checked):
     overflow: str = param("slide", "What happens at the edge of the context.", choices=("slide", "stop", "error"))
     keep: int = param(4, "Leading tokens that never leave the window, at least 4; -1 is the whole prompt.", low=-1)
     exact: bool = param(False, "Move the window by recomputing, not by shifting.")
+    cache_salt: str = param("", "Only requests with the same salt share cached prompts.")
     draft: bool = param(True, "Speculative decoding: verify draft tokens in each step. The text stays the same.")
     n: int = param(1, "How many replies, from one evaluation of the prompt.", low=1, high=1024)
     beams: int = param(1, "Beam search with this many beams, instead of sampling.", low=1, high=1024)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import AsyncGenerator, Generator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from unspool.engine.jobs.generation import GenerationResult
@@ -23,7 +23,7 @@ class OutputStream:
         self._job: Job | None = None
         self._cancel_on_attach = False
         self._held = held
-        self._raw: list[tuple[str, list[TokenReport]]] = []
+        self._raw: list[tuple[int, str, list[TokenReport]]] = []
         self._ending: GenerationResult | BaseException | None = None
         self._num_streaming = 0
         self._async_waiters: list[tuple[asyncio.AbstractEventLoop, asyncio.Event, bool]] = []
@@ -32,7 +32,7 @@ class OutputStream:
         self._prompt_tokens = 0
         self._parsers: list[ReplyParser] = []
         self._num_parsed = 0
-        self._events: list[Event] = []
+        self._events: list[tuple[int, Event]] = []
         self._result: GenerationResult | None = None
 
     def attach(self, job: Job, prompt: Prompt, num_choices: int) -> None:
@@ -47,15 +47,17 @@ class OutputStream:
             self._engine.cancel(job)
 
     def cancel(self) -> None:
+        if self._engine.is_forked:
+            return
         with self._changed:
             self._cancel_on_attach, job = True, self._job
         if job is not None:
             self._engine.cancel(job)
 
-    def on_text(self, text: str, logprobs: list[TokenReport]) -> None:
+    def on_text(self, choice: int, text: str, logprobs: list[TokenReport]) -> None:
         if text or logprobs:
             with self._changed:
-                self._raw.append((text, logprobs))
+                self._raw.append((choice, text, logprobs))
                 self._wake()
 
     def on_finish(self, result: GenerationResult | BaseException) -> None:
@@ -85,7 +87,7 @@ class OutputStream:
         return self._ending if isinstance(self._ending, BaseException) else None
 
     def text_so_far(self) -> str:
-        return "".join(event.text for event in self._parse() if isinstance(event, TextDelta))
+        return "".join(event.text for choice, event in self._parse() if not choice and isinstance(event, TextDelta))
 
     def result(self) -> GenerationResult:
         """Wait for the end. Raises what made the request fail."""
@@ -109,12 +111,19 @@ class OutputStream:
                 self.wait(num_raw)
                 done, num_raw, new = self.is_done, len(self._raw), self._parse(num_sent)
                 num_sent += len(new)
-                yield from new
+                yield from (event for choice, event in new if not choice)
         finally:
             self.cancel()
-        yield from self._last_events()
+        yield from (event for choice, event in self._last_events() if not choice)
 
     async def events_async(self) -> AsyncGenerator[Event, None]:
+        async with aclosing(self.all_events_async()) as events:
+            async for choice, event in events:
+                if not choice:
+                    yield event
+
+    async def all_events_async(self) -> AsyncGenerator[tuple[int, Event], None]:
+        """The events of every choice, each with that one's index."""
         num_raw, num_sent, done = 0, 0, False
         try:
             while not done:
@@ -136,13 +145,14 @@ class OutputStream:
 
     def wait(self, num_raw: int | None = None) -> None:
         """Wait for the end, or until the engine has sent more than `num_raw` pieces of text."""
+        if self._has(num_raw):
+            return
+        self._engine.check_may_wait()
         try:
             with self._changed:
                 self._num_streaming += num_raw is not None
                 try:
-                    while not self._has(num_raw):
-                        self._engine.check_may_wait()
-                        self._changed.wait()
+                    self._changed.wait_for(lambda: self._has(num_raw))
                 finally:
                     self._num_streaming -= num_raw is not None
         except KeyboardInterrupt:
@@ -150,7 +160,8 @@ class OutputStream:
             raise
 
     async def wait_async(self, num_raw: int | None = None) -> None:
-        while True:
+        while not self._has(num_raw):
+            self._engine.check_process()
             woken = asyncio.Event()
             with self._changed:
                 if self._has(num_raw):
@@ -174,12 +185,13 @@ class OutputStream:
             else:
                 self._async_waiters.append((loop, woken, streaming))
 
-    def _parse(self, start: int = 0) -> list[Event]:
+    def _parse(self, start: int = 0) -> list[tuple[int, Event]]:
         """Turn what the engine has sent into events, and return those from `start` on."""
         with self._parsing:
             ending = self._ending  # read first: if it is set, all the text has arrived
-            for text, logprobs in self._raw[self._num_parsed :]:
-                self._events += self._parsers[0].push(text, logprobs) if self._parsers else [TextDelta(text, logprobs)]
+            for choice, text, logprobs in self._raw[self._num_parsed :]:
+                events = self._parsers[choice].push(text, logprobs) if self._parsers else [TextDelta(text, logprobs)]
+                self._events += [(choice, event) for event in events]
                 self._num_parsed += 1
             if isinstance(ending, GenerationResult) and self._result is None:
                 self._result = self._parse_choices(ending) if self._parsers else ending
@@ -187,10 +199,8 @@ class OutputStream:
 
     def _parse_choices(self, result: GenerationResult) -> GenerationResult:
         pairs = list(zip(self._parsers, result.choices, strict=False))  # a beam search may find fewer
-        self._events += self._parsers[0].push("", last=True)
-        for parser, choice in pairs[1:]:
-            parser.push(choice.text, last=True)
+        self._events += [(at, event) for at, (parser, _) in enumerate(pairs) for event in parser.push("", last=True)]
         return replace(result, choices=[parser.parsed(choice) for parser, choice in pairs])
 
-    def _last_events(self) -> list[Event]:
-        return [self.usage(), Finish(self.result().choices[0].finish_reason)]
+    def _last_events(self) -> list[tuple[int, Event]]:
+        return [(0, self.usage()), *enumerate(Finish(choice.finish_reason) for choice in self.result().choices)]

@@ -4,7 +4,7 @@ That is how a story grows, and how front ends that apply the chat template thems
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from unspool._utils.tokens import as_string
@@ -27,37 +27,37 @@ class RawPrompts:
     def __init__(self, client: EngineClient) -> None:
         self._client = client
         # Ended requests are indexed by the next caller, so that the engine's thread does not have to.
-        self._unindexed: deque[tuple[CacheScope, str, OutputStream]] = deque(maxlen=_MAX_UNINDEXED)
+        self._unindexed: deque[tuple[Hashable, CacheScope, str, OutputStream]] = deque(maxlen=_MAX_UNINDEXED)
 
     def submit(self, prompts: Sequence[Prompt], options: Options) -> list[Reply]:
-        single = options.n == options.beams == 1 and options.overflow == "slide"
-        continuable = single and not options.exact and not options.reproducible
+        sampled = options.beams == 1 and options.overflow == "slide"
+        continuable = sampled and not options.exact and not options.reproducible
         texts = [as_string(p.tokens) if continuable and len(p.tokens) >= MIN_EVIDENCE else "" for p in prompts]
         if any(texts):
             self._index_ended()
         replies = [self._client.new_reply(options) for _ in prompts]
         jobs = self._client.submit(
-            (Request(self._continued(prompt, text) if text else prompt, options, reply.seed), reply.output)
+            (Request(self._continued(prompt, text, options) if text else prompt, options, reply.seed), reply.output)
             for prompt, text, reply in zip(prompts, texts, replies, strict=True)
         )
         for job, text, reply in zip(jobs, texts, replies, strict=True):
             if text:
-                self._unindexed.append((job.first.scope, text, reply.output))
+                self._unindexed.append((_key(text, options), job.first.scope, text, reply.output))
         return replies
 
     def _index_ended(self) -> None:
         for _ in range(len(self._unindexed)):
             try:
-                scope, text, output = waiting = self._unindexed.popleft()
+                key, scope, text, output = waiting = self._unindexed.popleft()
             except IndexError:  # another thread has taken the rest
                 return
             if not output.is_done:
                 self._unindexed.append(waiting)
-            elif output.error is None and (entry := _entry(scope, text, output.result())):
+            elif output.error is None and (entry := _entry(key, scope, text, output.result())):
                 self._client.continuations.add(entry)
 
-    def _continued(self, prompt: Prompt, text: str) -> Prompt:
-        matches = self._client.continuations.find(("raw", text[:SINKS]), text, probe=_PROBE, trimmed_anywhere=True)
+    def _continued(self, prompt: Prompt, text: str, options: Options) -> Prompt:
+        matches = self._client.continuations.find(_key(text, options), text, probe=_PROBE, trimmed_anywhere=True)
         return next(filter(None, (self._as_cached(prompt, match) for match in matches)), prompt)
 
     def _as_cached(self, prompt: Prompt, match: Match) -> Prompt | None:
@@ -85,7 +85,11 @@ class RawPrompts:
         return replace(prompt, tokens=tokens, window=Window(segments, stale=1), scope=match.scope)
 
 
-def _entry(scope: CacheScope, prompt: str, result: GenerationResult) -> Entry | None:
+def _key(prompt: str, options: Options) -> Hashable:
+    return "raw", options.cache_salt, prompt[:SINKS]
+
+
+def _entry(key: Hashable, scope: CacheScope, prompt: str, result: GenerationResult) -> Entry | None:
     """None if too little of the prompt is left in the window."""
     dropped, reply = result.window.dropped, as_string(result.choices[0].tokens)
     head = result.window.pinned if dropped else SINKS
@@ -93,4 +97,4 @@ def _entry(scope: CacheScope, prompt: str, result: GenerationResult) -> Entry | 
         return None
     hidden = min(dropped, MIN_EVIDENCE)
     recent = prompt[head + dropped - hidden :] + reply
-    return Entry(("raw", prompt[:SINKS]), scope, prompt[:head], dropped - hidden, recent, hidden, len(reply) + _SEAM)
+    return Entry(key, scope, prompt[:head], dropped - hidden, recent, hidden, len(reply) + _SEAM)

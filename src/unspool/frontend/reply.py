@@ -1,5 +1,6 @@
 """`Reply`, the library's handle on a request that runs in the background."""
 
+import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
@@ -35,6 +36,7 @@ class Reply:
         """Who is speaking, in a room."""
         self.output = output
         self._recalled: list[int] = []
+        self._awaiting: dict[object, Generator[Any, None, Reply]] = {}
 
     def __iter__(self) -> Iterator[str]:
         with closing(self.events()) as events:
@@ -54,6 +56,23 @@ class Reply:
         finally:
             self.cancel()
         return self.wait()
+
+    # These three make it a coroutine, which a task drives directly. asyncio would otherwise wrap it, and a task that is
+    # cancelled before its first step, as by `wait_for(reply, 0)`, would never reach it.
+    def send(self, value: None) -> Any:
+        task = asyncio.current_task()  # several may wait for one reply
+        awaiting = self._awaiting.pop(task, None) or self.__await__()
+        future = awaiting.send(value)
+        self._awaiting[task] = awaiting
+        return future
+
+    def throw(self, error: Any, *_: Any) -> Any:
+        self._awaiting.pop(asyncio.current_task(), None)
+        self.cancel()
+        raise error
+
+    def close(self) -> None:
+        self.cancel()
 
     def __str__(self) -> str:
         return self.text

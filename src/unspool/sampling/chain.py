@@ -10,10 +10,11 @@ import numpy as np
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import SamplingError
-from unspool.sampling.candidates import Candidates, Floats, Ids
+from unspool.sampling.candidates import Candidates, Floats
 from unspool.sampling.constraints.matcher import Constraint
 from unspool.sampling.draw import draw
 from unspool.sampling.fused import FusedStages, fuse
+from unspool.sampling.history import TokenHistory
 from unspool.sampling.stage import Step, name_of
 from unspool.sampling.stage_list import StageList
 from unspool.sampling.structure import DialogueTokens
@@ -53,8 +54,7 @@ class SamplerChain:
         self._transforms = for_reply(transforms, len(prompt), eog_ids)
         self._constraint = constraint
         self._structure = DialogueTokens(tokenizer, prompt)
-        self._tokens: Ids = np.array([*prompt, 0], np.int64)  # grows by doubling
-        self._prompt_length = len(prompt)
+        self._history = TokenHistory(prompt, tokenizer.size)
         self._use(sampler)
         self._banned: dict[int, list[int]] = {}
 
@@ -83,11 +83,13 @@ class SamplerChain:
             stage.check(self._tokenizer)
         self._fused = None if self._transforms else fuse(self._stages, () if self._ignored is None else self.eog_ids)
         self._states: list[list[Any]] = [[stage.initial() for stage in self._stages]]  # before each position
+        for stage in self._stages:
+            stage.warm_up(self._step())
 
     def fork(self, seed: int | None = None) -> "SamplerChain":
         clone = copy.copy(self)
         clone.seed = self.seed if seed is None else seed
-        clone._tokens, clone._states = self._tokens.copy(), self._states.copy()
+        clone._history, clone._states = self._history.fork(), self._states.copy()
         clone._banned = {position: tokens.copy() for position, tokens in self._banned.items()}
         clone._constraint = self._constraint and self._constraint.fork()
         return clone
@@ -154,10 +156,7 @@ class SamplerChain:
     def accept(self, token: int, trace: Trace) -> None:
         if self._constraint is not None:
             self._constraint.accept(token)
-        length = self._prompt_length + self.position
-        if length == len(self._tokens):
-            self._tokens = np.concatenate([self._tokens, self._tokens])
-        self._tokens[length] = token
+        self._history.append(token)
         if not trace:  # all stages were fused, and those have no state
             self._states.append(self._states[-1])
             return
@@ -173,13 +172,15 @@ class SamplerChain:
         if self._constraint is not None:
             self._constraint.rewind(self.position - position)
         del self._states[position + 1 :]
-        self._banned = {at: tokens for at, tokens in self._banned.items() if at <= position}
-        self._banned.setdefault(position, []).append(int(self._tokens[self._prompt_length + position]))
+        while next(reversed(self._banned), 0) > position:  # its keys are in rising order
+            self._banned.popitem()
+        length = self._history.prompt_length + position
+        self._banned.setdefault(position, []).append(int(self._history.tokens[length]))
+        self._history.truncate(length)
 
     def _step(self) -> Step:
-        history = self._tokens[: self._prompt_length + self.position]
-        history.flags.writeable = False
-        return Step(history, self.position, self.seed, self._tokenizer, self._structure)
+        history = self._history
+        return Step(history.tokens, self.position, self.seed, self._tokenizer, self._structure, None, history)
 
     def _mask(self, logits: Floats) -> Trace:
         trace = [("model", Candidates(logits))]

@@ -1,7 +1,8 @@
 """The base class of sampling stages, and their registry, which keywords and presets look names up in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,10 +13,11 @@ from unspool.config.params import Checked, Param, params_of
 from unspool.errors import SamplingError
 from unspool.sampling.candidates import Candidates, Floats, Ids
 from unspool.sampling.draw import hash64
+from unspool.sampling.history import TokenHistory
 from unspool.sampling.structure import DialogueTokens
 
 STAGES: dict[str, type["Stage"]] = {}
-"""Every stage class defined so far, by name."""
+"""Every stage class defined so far, by name. A user's class never takes a built-in one's place."""
 
 
 @dataclass(slots=True)
@@ -31,10 +33,22 @@ class Step:
     structure: DialogueTokens
     state: Any = None
     """This stage's state in this sequence."""
+    _indexed: TokenHistory | None = field(default=None, repr=False)
 
     def recent(self, count: int) -> Ids:
         """The last `count` tokens; -1 gives all."""
         return self.history if count < 0 else self.history[max(0, len(self.history) - count) :]
+
+    def counts(self, last_n: int) -> tuple[Ids, Ids]:
+        """The distinct tokens among the last `last_n`, and how often each came. Its cost does not grow with them."""
+        return self._index().counts(last_n)
+
+    def repeats(self, shortest: int, longest: int, last_n: int = -1) -> tuple[Ids, Ids]:
+        """Each token that would extend a repeat of at least `shortest` tokens, and its longest one up to `longest`."""
+        return self._index().repeats(shortest, longest, last_n)
+
+    def _index(self) -> TokenHistory:
+        return self._indexed or TokenHistory(self.history, self.tokenizer.size)
 
     def uniform(self, salt: int = 0) -> float:
         """A random number from 0 up to 1, fixed by the seed, the position and `salt`."""
@@ -54,7 +68,8 @@ class Stage(Checked):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if not cls.__name__.startswith("_"):
+        taken = cls.__name__ in STAGES and is_built_in(STAGES[cls.__name__])
+        if not cls.__name__.startswith("_") and (is_built_in(cls) or not taken):
             STAGES[cls.__name__] = cls
 
     @property
@@ -71,6 +86,9 @@ class Stage(Checked):
     def check(self, tokenizer: Tokenizer) -> None:
         """Raise `OptionError` if this stage cannot work with this vocabulary. Called before a request starts."""
 
+    def warm_up(self, step: Step) -> None:
+        """Called with the first step before a request starts, off the engine's thread, to index a long prompt."""
+
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
         """The candidates for the next stage."""
         raise NotImplementedError(f"{self.name} must define apply(candidates, step).")
@@ -82,6 +100,10 @@ class Stage(Checked):
     def advance(self, state: Any, before: Candidates, after: Candidates, token: int) -> Any:
         """The state once `token` is accepted, given what this stage received and returned."""
         return state
+
+
+def is_built_in(stage: type[Stage]) -> bool:
+    return stage.__module__.startswith("unspool.sampling.stages.")
 
 
 StageFunction = Callable[[Ids, Floats], ArrayLike]
@@ -137,11 +159,17 @@ def keywords_of(stage: type[Stage] | Stage) -> dict[str, str]:
     return {declared.option: name for name, declared in params_of(stage).items() if declared.option}
 
 
+@cache
+def built_in_keywords() -> frozenset[str]:
+    return frozenset(option for stage in STAGES.values() if is_built_in(stage) for option in keywords_of(stage))
+
+
 def stage_options() -> dict[str, Param]:
     """Every keyword that configures a stage, in the default order."""
     options: dict[str, Param] = {}
+    built_in = built_in_keywords()
     for stage in sorted(STAGES.values(), key=lambda stage: stage.rank):
         for declared in params_of(stage).values():
-            if declared.option:
+            if declared.option and (is_built_in(stage) or declared.option not in built_in):
                 options.setdefault(declared.option, declared)
     return options

@@ -6,7 +6,16 @@ from typing import Any, Self
 
 from unspool.config.params import params_of
 from unspool.errors import OptionError, suggest
-from unspool.sampling.stage import STAGES, Stage, StageFunction, as_stage, keywords_of, stage_options
+from unspool.sampling.stage import (
+    STAGES,
+    Stage,
+    StageFunction,
+    as_stage,
+    built_in_keywords,
+    is_built_in,
+    keywords_of,
+    stage_options,
+)
 
 ORDERS: dict[str, dict[str, float]] = {
     "llama.cpp": {},
@@ -46,9 +55,11 @@ class StageList:
         for name in options.keys() - known.keys():
             raise OptionError(f"No stage has the option {name!r}.{suggest(name, known)}")
         stages = [_with(stage, options) for stage in self.stages]
-        result = type(self)(*stages)
+        result, taken = type(self)(*stages), built_in_keywords()
         for kind in STAGES.values():
-            if not any(type(stage) is kind for stage in stages) and _switched_on(kind, options):
+            # A built-in keyword does not turn on a user's class that inherits or repeats it.
+            own = options if is_built_in(kind) else {name: options[name] for name in options.keys() - taken}
+            if not any(type(stage) is kind for stage in stages) and _switched_on(kind, own):
                 # Of two stages with one rank and a keyword in common, the later one is the wider form.
                 narrow = [s for s in result if s.rank == kind.rank and keywords_of(s).keys() & keywords_of(kind).keys()]
                 stage = _with(kind(), {**StageList(*narrow).options(), **options})

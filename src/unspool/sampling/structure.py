@@ -1,7 +1,7 @@
 """The tokens that repetition penalties spare, since penalising them turns a dialogue into a monologue."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -19,11 +19,25 @@ class DialogueTokens:
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
         self._tokenizer = tokenizer
-        self._prompt = prompt
+        self._prompt = prompt[-_SEARCHED:]
+        self._tables: dict[Hashable, NDArray[np.int8]] = {}
 
     def holds(self, tokens: NDArray[np.int64]) -> NDArray[np.bool_]:
-        labels = self._labels
-        return np.array([token in labels or self._breaks_line(token) for token in tokens.tolist()], bool)
+        return self._looked_up(None, tokens, lambda token: token in self._labels or self._breaks_line(token))
+
+    def contain(self, tokens: NDArray[np.int64], texts: tuple[bytes, ...]) -> NDArray[np.bool_]:
+        """Which of the tokens have one of `texts` in them."""
+        return self._looked_up(texts, tokens, lambda token: any(map(self._tokenizer.piece(token).__contains__, texts)))
+
+    def _looked_up(self, key: Hashable, tokens: NDArray[np.int64], test: Callable[[int], bool]) -> NDArray[np.bool_]:
+        """Each token is tested once. Those of an image, whose ids are negative, always pass."""
+        if (table := self._tables.get(key)) is None:
+            table = self._tables[key] = np.zeros(self._tokenizer.size + 1, np.int8)  # 0 is unknown, 1 yes, -1 no
+            table[-1] = 1
+        ids = np.maximum(tokens, -1)
+        for token in ids[table[ids] == 0].tolist():
+            table[token] = 1 if test(token) else -1
+        return table[ids] > 0
 
     def _breaks_line(self, token: int) -> bool:
         return token < 0 or token in self._tokenizer.control_ids or b"\n" in self._tokenizer.piece(token)
@@ -32,7 +46,7 @@ class DialogueTokens:
     def _labels(self) -> frozenset[int]:
         found: set[int] = set(self._tokenizer.eog_ids)
         line: list[int] = []
-        for token in self._prompt[-_SEARCHED:]:
+        for token in self._prompt:
             if self._breaks_line(token):
                 line = []
             elif len(line) < _LONGEST_LABEL:

@@ -3,12 +3,13 @@
 import hmac
 import ipaddress
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from unspool.server.accounts import ANONYMOUS
 from unspool.server.errors import APIError
 
 _OPEN = re.compile(r"/(health|openapi\.json|static/[\w.-]+)?")  # these hold nothing of anyone's
@@ -27,17 +28,33 @@ def _is_address(host: str) -> bool:
 
 
 class AccessControl:
-    def __init__(self, app: ASGIApp, *, key: str | None, hosts: Collection[str], origins: Collection[str]) -> None:
+    def __init__(
+        self, app: ASGIApp, *, keys: Mapping[str, str], hosts: Collection[str], origins: Collection[str]
+    ) -> None:
+        """`keys` maps each API key to its account."""
         self._app = app
-        self._key = key
+        self._keys = {key.encode(errors="surrogateescape"): account for key, account in keys.items()}
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
         self._origins = origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._check(Headers(scope=scope), scope["path"]) if scope["type"] == "http" else None
+        refusal = None
+        if scope["type"] == "http":
+            headers = Headers(scope=scope)
+            scope["account"] = self._account(headers)
+            refusal = self._check(
+                headers, may_enter=scope["account"] is not None or bool(_OPEN.fullmatch(scope["path"]))
+            )
         await (self._app if refusal is None else refusal.response())(scope, receive, send)
 
-    def _check(self, headers: Headers, path: str) -> APIError | None:
+    def _account(self, headers: Headers) -> str | None:
+        if not self._keys:
+            return ANONYMOUS
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        found = [account for key, account in self._keys.items() if hmac.compare_digest(given.encode("latin-1"), key)]
+        return found[0] if found and scheme.lower() == "bearer" else None
+
+    def _check(self, headers: Headers, *, may_enter: bool) -> APIError | None:
         # A web page can point a name of its own at this machine, but it cannot make the name an address.
         authority = headers.get("host", "")
         host = re.sub(r":\d+$", "", authority).lower()
@@ -50,10 +67,6 @@ class AccessControl:
             return APIError(
                 f"Pages from {origin!r:.80} are not allowed. Start the server with --allow-origin.", status=403
             )
-        if self._key and not _OPEN.fullmatch(path):
-            scheme, _, given = headers.get("authorization", "").partition(" ")
-            if scheme.lower() != "bearer" or not hmac.compare_digest(given.encode("latin-1"), self._key.encode()):
-                return APIError(
-                    "Send the server's key as: Authorization: Bearer KEY", status=401, code="invalid_api_key"
-                )
+        if not may_enter:
+            return APIError("Send the server's key as: Authorization: Bearer KEY", status=401, code="invalid_api_key")
         return None

@@ -12,6 +12,7 @@ from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.server import limits
+from unspool.server.accounts import cache_scope
 from unspool.server.body import Body, parse_json
 from unspool.server.errors import APIError
 
@@ -45,18 +46,20 @@ def documented(kind: type[Body], *, options: bool = False) -> dict[str, Any]:
 
 
 def options_of(
-    fields: Mapping[str, Any], presets: Mapping[str, Sampler], preset: str | None
+    fields: Mapping[str, Any], presets: Mapping[str, Sampler], preset: str | None, account: str
 ) -> tuple[dict[str, Any], list[str]]:
     """Checked options, and the names of the fields that were ignored."""
     known = offered()
     options: dict[str, Any] = {}
-    ignored = []
+    ignored, salts = [], []
     for field, value in fields.items():
         name = ALIASES.get(field, field)
         if value is None:
             continue
         if name not in known or (name == "sampler_order" and isinstance(value, list)):  # KoboldCpp's is a list
             ignored.append(field)
+        elif name == "cache_salt" and value:  # under both of its names, each narrows the scope
+            salts.append(_checked(field, name, known[name], value))
         # Front ends send one setting under several names, and empty values for those not in use.
         elif value not in ("", [], {}) and (name not in options or field in (name, "max_completion_tokens")):
             options[name] = _checked(field, name, known[name], value)
@@ -66,7 +69,7 @@ def options_of(
                 f"There is no preset {preset!r:.60}. This server has: {', '.join(presets) or 'none'}.", "preset"
             )
         options["preset"] = presets[preset]
-    return options, ignored
+    return options | cache_scope(account, *sorted(salts)), ignored
 
 
 def _checked(field: str, name: str, declared: Param, value: Any) -> Any:
@@ -74,6 +77,8 @@ def _checked(field: str, name: str, declared: Param, value: Any) -> Any:
         value = parse_json(b'{"list": %b}' % value.encode(errors="replace")).get("list")  # as SillyTavern sends it
     if name == "seed" and isinstance(value, int) and value < -1:  # OpenAI's seeds are signed
         value %= 2**64
+    if isinstance(value, list | dict) and name != "json_schema":  # before any work on each entry
+        limits.at_most(len(value), limits.STRINGS.get(name, limits.ENTRIES), field, "entries")
     try:
         value = declared.check(field, value)
     except OptionError as error:
@@ -83,7 +88,6 @@ def _checked(field: str, name: str, declared: Param, value: Any) -> Any:
     if name in ("n", "beams"):
         limits.at_most(value, limits.CHOICES if name == "n" else limits.BEAMS, field, "sequences")
     elif name in limits.STRINGS:
-        limits.at_most(len(value), limits.STRINGS[name], field, "entries")
         limits.at_most(max(map(len, value), default=0), limits.STRING_CHARACTERS, field, "characters in one entry")
     elif isinstance(value, str):
         limits.at_most(len(value), limits.SCHEMA_CHARACTERS, field, "characters")

@@ -4,6 +4,7 @@ from unspool.server.errors import APIError
 
 BODY_BYTES = 2**25
 TEXT_CHARACTERS = 2**22
+"""All of a request's text together, but for its images."""
 NESTING = 64
 MESSAGES = 100_000
 IMAGES = 64
@@ -12,6 +13,8 @@ CHOICES = 64
 BEAMS = 16
 ALTERNATIVES = 20
 STRINGS = {"stop": 256, "banned": 4096, "choices": 4096, "dry_sequence_breakers": 256}
+ENTRIES = 2**19
+"""In any other option, such as `logit_bias`."""
 STRING_CHARACTERS = 1024
 SCHEMA_CHARACTERS = 2**17
 """For a schema, a grammar, a regular expression, or all tools together."""
@@ -22,3 +25,12 @@ STALLED_SECONDS = 30.0
 def at_most(count: int, limit: int, param: str, unit: str) -> None:
     if count > limit:
         raise APIError(f"{param} has {count:,} {unit}, and the limit is {limit:,}. Send less.", param)
+
+
+def text_size(value: object) -> int:
+    """The characters in a JSON value. A number, a constant or an empty container counts as one."""
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(len(key) + text_size(item) for key, item in value.items()) or 1
+    return sum(map(text_size, value)) or 1 if isinstance(value, list | tuple) else 1

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 from unspool.api.model import Model
 from unspool.chat.message import parse_messages
 from unspool.frontend.reply import Reply
-from unspool.sampling.draw import hash64
 from unspool.server import limits
+
+_COUNTED_APART = ("role", "content", "images")
 
 
 class GenerationRequest(Protocol):
@@ -24,7 +25,7 @@ class GenerationRequest(Protocol):
     def num_prompts(self) -> int: ...
 
     def start(self, model: Model) -> Iterator[Reply]:
-        """Start the replies, in the order of the choices. Runs on a worker thread."""
+        """Start the replies, one for each prompt. Runs on a worker thread."""
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,17 @@ class ChatRequest:
 
     def __post_init__(self) -> None:
         limits.at_most(len(json.dumps(self.tools)), limits.SCHEMA_CHARACTERS, "tools", "characters")
-        contents = [message.get("content") for message in self.messages]
-        parts = [part for content in contents for part in (content if isinstance(content, list) else [content])]
-        texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in parts]
-        length = sum(len(text) for text in texts if isinstance(text, str))
-        limits.at_most(length, limits.TEXT_CHARACTERS, "messages", "characters")
+        parts = [part for message in self.messages for part in _parts(message)]
         images = sum(isinstance(part, dict) and "image_url" in part for part in parts)
         images += sum(len(message["images"]) for message in self.messages if isinstance(message.get("images"), list))
         limits.at_most(images, limits.IMAGES, "messages", "images")
+        texts = [part.get("text", part.get("refusal")) if isinstance(part, dict) else part for part in parts]
+        length = sum(len(text) if isinstance(text, str) else 0 for text in texts) + len(parts) - len(self.messages)
+        others = [value for message in self.messages for key, value in message.items() if key not in _COUNTED_APART]
+        length += sum(map(limits.text_size, others))
+        limits.at_most(length, limits.TEXT_CHARACTERS, "messages", "characters")
+        length += sum(map(limits.text_size, (self.template_options or {}).items()))
+        limits.at_most(length, limits.TEXT_CHARACTERS, "template_options", "characters together with the messages")
 
     def start(self, model: Model) -> Iterator[Reply]:
         messages: Any = parse_messages(self.messages, from_files=False)
@@ -55,10 +59,13 @@ class ChatRequest:
             tools=self.tools,
             template_options=self.template_options,
             reproducible=self.options.get("reproducible"),
+            cache_salt=self.options.get("cache_salt"),
         )
-        choices = list(_per_reply(self.options))
-        for own, options in zip([chat, *(chat.fork() for _ in choices[1:])], choices, strict=True):
-            yield own.respond(**options)
+        yield chat.respond(**self.options)
+
+
+def _parts(message: Mapping[str, Any]) -> list[Any]:
+    return content if isinstance(content := message.get("content"), list) else [content]
 
 
 @dataclass(frozen=True)
@@ -76,17 +83,4 @@ class TextRequest:
         return len(self.prompts)
 
     def start(self, model: Model) -> Iterator[Reply]:
-        for prompt in self.prompts:
-            tokens = model.tokenize(prompt) if isinstance(prompt, str) else prompt
-            for options in _per_reply(self.options):
-                yield model.generate(tokens, **options)
-
-
-def _per_reply(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Samples are separate replies, so that each can stream; the prefix cache prefills their prompt once."""
-    if options.get("beams", 1) > 1:
-        yield dict(options)
-        return
-    for index in range(options.get("n", 1)):
-        seeded = index and options.get("seed", -1) >= 0
-        yield {**options, "n": 1, **({"seed": hash64(options["seed"], index)} if seeded else {})}
+        yield from model.generate_many(self.prompts, **self.options)

@@ -35,8 +35,8 @@ class ResponseEncoder:
     def first_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
         return ()
 
-    def chunks(self, index: int, event: Event) -> Iterable[Chunk]:
-        """For one event of the reply at `index`."""
+    def chunks(self, reply: int, choice: int, event: Event) -> Iterable[Chunk]:
+        """For one event of one choice of one of the replies."""
         raise NotImplementedError
 
     async def last_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
@@ -69,10 +69,10 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request
-        beams = request.options.get("beams", 1)
+        width = max(request.options.get("beams", 1), self._service.num_choices(request.options))
         try:
-            with self._service.admitted(request.num_prompts * max(beams, request.options.get("n", 1))) as replies:
-                await run_in_threadpool(replies.extend, request.start(self._service.model))
+            with self._service.admitted(request.num_prompts * width) as admission:
+                replies = await run_in_threadpool(admission.start, request.start(self._service.model))
                 answer = self._send_stream(replies, send) if self._stream else self._send(replies, scope, receive, send)
                 tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnected(receive))]
                 try:
@@ -89,7 +89,8 @@ class GenerationResponse(Response):
     async def _send(self, replies: list[Reply], scope: Scope, receive: Receive, send: Send) -> None:
         for reply in replies:
             await reply
-        await Json(self._encoder.whole(replies), headers=self._extra)(scope, receive, send)
+        response = await run_in_threadpool(lambda: Json(self._encoder.whole(replies), headers=self._extra))
+        await response(scope, receive, send)
 
     async def _send_stream(self, replies: list[Reply], send: Send) -> None:
         encoder = self._encoder
@@ -108,39 +109,39 @@ class GenerationResponse(Response):
             try:
                 await emit(encoder.first_chunks(replies))
                 async with aclosing(_merged(replies)) as events:
-                    async for index, event in events:
+                    async for reply, choice, event in events:
                         if started is not None:
                             self._service.first_token.observe(time.monotonic() - started)
                             started = None
-                        await emit(encoder.chunks(index, event))
+                        await emit(encoder.chunks(reply, choice, event))
                 await emit(await encoder.last_chunks(replies))
             except UnspoolError as error:
                 await emit([encoder.error(api_error(error, self._request.subject))])
             await send({"type": "http.response.body", "body": b""})
 
 
-async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, Event], None]:
-    """The events of all replies as they come, each with its reply's index."""
-    queue: asyncio.Queue[tuple[int, Event | Exception | None]] = asyncio.Queue(len(replies))
+async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Event], None]:
+    """The events of all replies as they come, each with its reply's index and its choice's."""
+    queue: asyncio.Queue[tuple[int, int, Event] | Exception | None] = asyncio.Queue(len(replies))
 
     async def forward(index: int) -> None:
         try:
-            async for event in replies[index].events_async():
-                await queue.put((index, event))
-            await queue.put((index, None))
+            async for choice, event in replies[index].output.all_events_async():
+                await queue.put((index, choice, event))
+            await queue.put(None)
         except Exception as error:
-            await queue.put((index, error))
+            await queue.put(error)
 
     tasks, running = [asyncio.ensure_future(forward(index)) for index in range(len(replies))], len(replies)
     try:
         while running:
-            index, event = await queue.get()
-            if isinstance(event, Exception):
-                raise event
-            if event is None:
+            found = await queue.get()
+            if isinstance(found, Exception):
+                raise found
+            if found is None:
                 running -= 1
             else:
-                yield index, event
+                yield found
     finally:
         for task in tasks:
             task.cancel()

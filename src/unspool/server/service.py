@@ -1,8 +1,9 @@
 """What the routes share: the model, the bound on requests in flight, and the Prometheus metrics."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -10,6 +11,21 @@ from unspool.api.model import Model
 from unspool.frontend.reply import Reply
 from unspool.sampling import Sampler
 from unspool.server.errors import APIError
+
+
+class Admission:
+    """One request's replies. One that starts after the request has been given up is cancelled at once."""
+
+    def __init__(self) -> None:
+        self.replies: list[Reply] = []
+        self.is_over = False
+
+    def start(self, replies: Iterable[Reply]) -> list[Reply]:
+        for reply in replies:
+            self.replies.append(reply)
+            if self.is_over:
+                reply.cancel()
+        return self.replies
 
 
 class Service:
@@ -28,14 +44,17 @@ class Service:
             "unspool_engine", "The KV cache's cells, and the replies in the engine.", ["what"], registry=registry
         )
 
+    def num_choices(self, options: Mapping[str, Any]) -> int:
+        return int(options.get("n", self.model.client.defaults.get("n", 1)))
+
     def metrics(self) -> bytes:
         for name, value in vars(self.model.stats()).items():
             self._state.labels(name).set(value)
         return generate_latest(self._registry)
 
     @contextmanager
-    def admitted(self, count: int) -> Iterator[list[Reply]]:
-        """Room for `count` sequences. The replies that are put in the list are cancelled and counted at the end."""
+    def admitted(self, count: int) -> Iterator[Admission]:
+        """Room for `count` sequences. Its replies are cancelled and counted at the end."""
         if self._in_flight and self._in_flight + count > self._capacity:
             self._refused.inc()
             raise APIError(
@@ -44,12 +63,13 @@ class Service:
                 code="server_busy",
             )
         self._in_flight += count
-        replies: list[Reply] = []
+        admission = Admission()
         try:
-            yield replies
+            yield admission
         finally:
             self._in_flight -= count
-            for reply in replies:
+            admission.is_over = True
+            for reply in admission.replies:
                 self._count(reply)
                 reply.cancel()
 
@@ -57,6 +77,7 @@ class Service:
         if not reply.done or reply.output.error:
             self._replies.labels("error" if reply.done else "cancelled").inc()
             return
-        self._replies.labels(reply.finish_reason).inc()
+        for choice in reply.choices:
+            self._replies.labels(choice.finish_reason).inc()
         for name, value in vars(reply.usage).items():
             self._tokens.labels(name.removesuffix("_tokens")).inc(value)

@@ -2,39 +2,22 @@
 
 import codecs
 import copy
-import re
-from collections.abc import Callable, Iterable
+from bisect import bisect_right
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from unspool.backends.tokenizer import any_of
-
-_START = "\ud800"  # stands before the first character that is not whitespace; decoded text never holds it
+from unspool.text.phrases import PhraseAutomaton, State
 
 
-class PhraseMatcher:
-    """Strings to look for in text that is still growing."""
+class _Position(NamedTuple):
+    """All that a rollback restores. Phrases are matched in case-folded text."""
 
-    def __init__(self, phrases: Iterable[str]) -> None:
-        self._phrases = set(phrases)
-        self._pattern = re.compile(any_of(self._phrases))
-        self._by_first: dict[str, list[str]] = {}
-        for phrase in self._phrases:
-            self._by_first.setdefault(phrase[0], []).append(phrase)
-
-    def __bool__(self) -> bool:
-        return bool(self._phrases)
-
-    def find(self, text: str) -> int | None:
-        """Where the first whole phrase starts."""
-        match = self._pattern.search(text)
-        return None if match is None else match.start()
-
-    def opening(self, text: str) -> int:
-        """Where a phrase starts that more text might complete; the text's length if none does."""
-        for start, character in enumerate(text):
-            for phrase in self._by_first.get(character, ()):
-                if phrase.startswith(text[start:]):
-                    return start
-        return len(text)
+    unfinished: bytes
+    """The first bytes of a character."""
+    num_folded: int
+    banned: State
+    opening: str | None
+    """The text from its first character that is not whitespace, while a phrase banned there may yet match."""
 
 
 class Detokenizer:
@@ -47,12 +30,13 @@ class Detokenizer:
         self.stopped = False
         self.settled = 0
         """How many tokens can no longer be rolled back."""
-        self._stop = PhraseMatcher(stop)
-        self._banned = PhraseMatcher(map(str.casefold, [*banned, *(_START + phrase for phrase in banned_first)]))
-        self._unsettled: list[tuple[bytes, str]] = []  # for each token: the unfinished bytes before it, and its text
-        self._unfinished = b""
+        self._stop = PhraseAutomaton(stop)
+        self._stop_state = self._stop.start
+        self._banned = PhraseAutomaton(map(str.casefold, banned))
+        self._banned_first = tuple(map(str.casefold, banned_first))
+        self._position = _Position(b"", 0, self._banned.start, "" if self._banned_first else None)
+        self._unsettled: list[tuple[_Position, str]] = []  # for each token: the position before it, and its text
         self._held = ""
-        self._begun = False
 
     def fork(self) -> "Detokenizer":
         clone = copy.copy(self)
@@ -60,21 +44,30 @@ class Detokenizer:
         return clone
 
     def push(self, piece: bytes) -> int | None:
-        """Add a token. If it completes a banned phrase, go back to the token where that began, and return its index."""
-        before, data = self._unfinished, self._unfinished + piece
+        """Add a token. If it completes a banned phrase, go back to the token where that began, and return its index.
+
+        A rollback can revive a phrase whose start has been released. Then it goes back only as far as it can.
+        """
+        before = self._position
+        data = before.unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
-        self._unfinished = data[used:]
         self._unsettled.append((before, text))
-        waiting_from = len(self._unsettled)
-        if self._banned:
-            if (found := self._look(self._banned.find, len(self._unsettled))) is not None:
-                self._unfinished = self._unsettled[found][0]
-                del self._unsettled[found:]
-                return self.settled + found
-            # A rollback would revive a phrase that the tokens before it had begun, so those wait too.
-            while (earlier := self._look(self._banned.opening, waiting_from)) is not None and earlier < waiting_from:
-                waiting_from = earlier
-        self._settle(waiting_from)
+        folded = text.casefold()
+        state, found = self._banned.scan(before.banned, folded)
+        opening = None if before.opening is None else (before.opening + folded).lstrip()
+        if opening and opening.startswith(self._banned_first):
+            found = max(found or 0, len(opening))
+        elif opening and not any(phrase.startswith(opening) for phrase in self._banned_first):
+            opening = None
+        end = before.num_folded + len(folded)
+        if found is not None:
+            index = self._token_at(end - found)
+            self._position = self._unsettled[index][0]
+            del self._unsettled[index:]
+            return self.settled + index
+        self._position = _Position(data[used:], end, state, opening)
+        waiting = max(state.depth, len(opening or ""))
+        self._settle(self._token_at(end - waiting) if waiting else len(self._unsettled))
         return None
 
     def finish(self) -> None:
@@ -83,31 +76,19 @@ class Detokenizer:
         self._release(self._held)
         self._held = ""
 
-    def _look(self, search: Callable[[str], int | None], count: int) -> int | None:
-        """Search the first `count` unsettled tokens, and give the one that finishes the character found."""
-        folded = "".join(text.casefold() for _, text in self._unsettled[:count])
-        first = len(folded) if self._begun else len(folded) - len(folded.lstrip())
-        offset = search(folded[:first] + _START + folded[first:] if first < len(folded) else folded)
-        if offset is None:
-            return None
-        offset -= offset > first
-        for index, (_, text) in enumerate(self._unsettled):
-            offset -= len(text.casefold())
-            if offset < 0:
-                return index
-        return len(self._unsettled)
+    def _token_at(self, offset: int) -> int:
+        """The unsettled token that finishes the folded character at `offset`, or the first if that is settled."""
+        return max(0, bisect_right(self._unsettled, offset, key=lambda token: token[0].num_folded) - 1)
 
     def _settle(self, count: int) -> None:
-        text = self._held + "".join(text for _, text in self._unsettled[:count])
+        new = "".join([text for _, text in self._unsettled[:count]])
         del self._unsettled[:count]
         self.settled += count
-        self._begun = self._begun or bool(text.strip())
         if self.stopped:
             return
-        end = self._stop.find(text) if self._stop else None
-        self.stopped = end is not None
-        if end is None:
-            end = self._stop.opening(text) if self._stop else len(text)
+        self._stop_state, found = self._stop.scan(self._stop_state, new)
+        text, self.stopped = self._held + new, found is not None
+        end = len(text) - (found or self._stop_state.depth)
         self._held = "" if self.stopped else text[end:]
         self._release(text[:end])
 

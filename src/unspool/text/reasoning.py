@@ -1,6 +1,6 @@
 """Tell a reply's reasoning block from its answer, while it streams."""
 
-from unspool.text.detokenizer import PhraseMatcher
+from unspool.text.phrases import partial_match
 
 _BLOCKS = {
     "<think>": "</think>",
@@ -45,7 +45,7 @@ class ReasoningParser:
         if self._closing is not None:
             thought, closed, rest = self._held.partition(self._closing)
             if not closed:
-                safe = PhraseMatcher([self._closing]).opening(thought)
+                safe = partial_match(thought, self._closing)
                 thought, rest = thought[:safe], thought[safe:]
             self.reasoning, self._held = self.reasoning + thought, rest
             if not closed:

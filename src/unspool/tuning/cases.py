@@ -1,19 +1,25 @@
 """The prompts that settings are tried on."""
 
+import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from unspool._utils import files, tables
+from unspool.chat import importing
 from unspool.chat.message import checked_text, parse_messages
 from unspool.errors import InputError
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "data").glob("*.jsonl"))}
 LABEL = re.compile(r"^[ \t]*([^\W\d][\w'-]*(?: [\w'-]+)?)[:：]", re.MULTILINE)
+_QUESTIONS = ("instruction", "question", "query", "input")
+_CONTEXTS = ("input", "context")
+_REFERENCES = ("reference", "completion", "output", "answer", "response", "target", "expected", "ideal")
+"""The first of these that a case has gives its references. Each may be plural or numbered."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ def read_cases(source: files.StrPath | Iterable[Mapping[str, Any] | Case]) -> li
     """From a file, a shipped set's name, or dictionaries."""
     if isinstance(source, str | os.PathLike):
         path = source if os.path.exists(source) else SHIPPED.get(str(source), source)
-        records = tables.read_file(path, ("prompt", "messages"))
+        records = tables.read_file(path, ("prompt", "messages", *_QUESTIONS, "conversations"))
     else:
         records = [(f"Case {number}", case) for number, case in enumerate(source, 1)]
     if not records:
@@ -55,21 +61,50 @@ def _case(where: str, record: Any) -> Case:
     if isinstance(record, Case):
         return record
     try:
-        if not isinstance(record, Mapping) or bool(record.get("prompt")) == bool(record.get("messages")):
+        if not isinstance(record, Mapping) or (record.get("prompt") and record.get("messages")):
             raise InputError("a case needs either a prompt or messages.")
-        references = []
-        for key, value in record.items():
-            if re.fullmatch(r"references?[ _]*\d*", key) and value is not None:
-                references += [
-                    checked_text(one, key) for one in (value if isinstance(value, list | tuple) else [value])
-                ]
-        given = record.get("messages")
-        messages = (
-            parse_messages(files.parse_json(given, "messages") if isinstance(given, str) else given, from_files=False)
-            if given
-            else None
-        )
-        prompt = None if messages else checked_text(record["prompt"], "prompt")
-        return Case(prompt, messages and [m.as_dict() for m in messages], tuple(r for r in references if r.strip()))  # type: ignore[arg-type]
+        references = _references(record)
+        if record.get("prompt"):
+            return Case(checked_text(record["prompt"], "prompt"), None, references)
+        messages = parse_messages(_messages(record), from_files=False)
+        if not references and len(messages) > 1 and messages[-1].role == "assistant" and messages[-1].content.strip():
+            references = (messages.pop().content,)
+        return Case(None, [message.as_dict() for message in messages], references)
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
+
+
+def _references(record: Mapping[str, Any]) -> tuple[str, ...]:
+    for name in _REFERENCES:
+        keys = [key for key in record if re.fullmatch(rf"{name}s?[ _]*\d*", key) and record[key] is not None]
+        values = [(key, one) for key in keys for one in _listed(record[key])]
+        if name != "reference" and not all(isinstance(one, str | int | float) for _, one in values):
+            continue  # a column that means something else
+        if found := tuple(text for key, one in values if (text := _text(one, key)).strip()):
+            return found
+    return ()
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _text(value: Any, key: str) -> str:
+    return json.dumps(value) if isinstance(value, int | float) else checked_text(value, key)
+
+
+def _messages(record: Mapping[str, Any]) -> Any:
+    """OpenAI's or ShareGPT's; or an instruction or a question, as the user's message."""
+    for key in ("messages", "conversations"):
+        if isinstance(record.get(key), str) and record[key]:  # a table's cell
+            record = {**record, key: files.parse_json(record[key], key)}
+    if messages := record.get("messages") or importing.from_sharegpt(record):
+        return messages
+    asked = next((key for key in _QUESTIONS if record.get(key)), None)
+    if asked is None:
+        raise InputError("a case needs either a prompt or messages, or an instruction or a question.")
+    if isinstance(record[asked], list):  # as in OpenAI's evals
+        return record[asked]
+    parts = [_text(record[key], key) for key in dict.fromkeys([asked, *_CONTEXTS]) if record.get(key) not in (None, "")]
+    system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
+    return [*system, {"role": "user", "content": "\n\n".join(parts)}]

@@ -55,3 +55,41 @@ def test_a_stock_exchange_gets_no_shifted_cells(secret, before):
     first.send("Hi", choices=["Hello!"]).wait()
     stranger = model.chat(messages=[*before, user("Hi"), assistant("Hello!")]).send("My animal is", max_tokens=1)
     assert stranger.usage.dropped_tokens == 0 and model.backend.views[-1][1]
+
+
+@pytest.mark.parametrize("system", ["Rules", None])
+@pytest.mark.parametrize("counts", [[7], [7, 6], [7, 10, 9], [21], [21, 20]], ids=str)
+def test_a_history_that_is_trimmed_within_a_turn_is_reused_too(system, counts):
+    model, history, kept = fake_model(context=512), [], 0
+    for turn in range(16):
+        kept = min(kept + 2, counts[turn % len(counts)])
+        sent, before = [*history[-kept:], user(f"{turn} {TEXT}")], model.stats().evaluated
+        reply = model.chat(system, messages=sent).respond(**NO_SPACE)
+        history += [sent[-1], assistant(reply.text[:-1])]
+        assert model.stats().evaluated - before < len(TEXT) + 40
+        with fake_model(context=4096) as fresh:
+            whole = fresh.chat(system, messages=sent).respond(max_tokens=1).usage
+            seen = last_view(model)[: last_view(model).rindex("assistant\n") + 10]
+            assert seen == last_view(fresh) or (reply.usage.dropped_tokens and last_view(fresh).endswith(seen[-250:]))
+        assert abs(reply.usage.prompt_tokens - whole.prompt_tokens) <= turn  # sampled ids may be spelled in more tokens
+
+
+def test_a_salt_keeps_cells_and_histories_apart():
+    model, history = fake_model(context=1024), [user(TEXT * 2), assistant("Yes."), user(TEXT)]
+
+    def cached(**options):
+        by_chat = model.chat(messages=history, **options).respond(max_tokens=1).usage.cached_tokens
+        return by_chat > 100, model.generate(TEXT * 2, max_tokens=1, **options).usage.cached_tokens > 100
+
+    assert [cached(cache_salt="a"), cached(), cached(cache_salt="b")] == [(False, False)] * 3
+    assert [cached(prompt_cache_key="a"), cached(), cached(cache_salt="b")] == [(True, True)] * 3
+
+
+def test_a_history_that_has_overflowed_is_not_recognised_under_another_salt():
+    model = fake_model(context=256)
+    chat = model.chat(cache_salt="a", max_tokens=4)
+    for turn in range(6):
+        chat.send(f"{turn} {TEXT}")
+    for salt, exact in (("b", True), ("a", False)):
+        usage = model.chat(messages=chat.messages, cache_salt=salt).send("More", max_tokens=1).usage
+        assert (usage.cached_tokens == 0, model.backend.views[-1][1]) == (exact, exact)

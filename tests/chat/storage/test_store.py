@@ -1,4 +1,5 @@
 import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -63,13 +64,13 @@ def test_two_writers_on_one_chat_lose_nothing(store):
 def test_a_full_disk_is_reported_and_caught_up_with(store):
     chat = fake_model(context=256).chat(store=store, max_tokens=2)
     chat.send("first").wait()
-    store._db.execute("PRAGMA max_page_count = 1")
+    store._writer._db.execute("PRAGMA max_page_count = 1")
     with pytest.warns(unspool.UnspoolWarning, match="disk is full"):
         assert chat.send("long " * 20_000).tokens
     with pytest.raises(unspool.StorageError, match="Free some space"):
         chat.checkpoint()
     assert len(stored(store, chat)) == 2
-    store._db.execute("PRAGMA max_page_count = 100000")
+    store._writer._db.execute("PRAGMA max_page_count = 100000")
     chat.send("last")
     assert chat.messages == stored(store, chat)
 
@@ -103,3 +104,36 @@ def test_search(store, query, found):
     chat = fake_model(context=256).chat(messages=[{"role": "user", "content": text} for text in texts], store=store)
     chat.respond(max_tokens=1).wait()
     assert [position for _, position, _ in store.search(query)] == found
+
+
+def test_a_reader_blocks_no_write_and_a_waiting_write_blocks_no_read(store):
+    chat = fake_model(context=256).chat(store=store, max_tokens=2)
+    chat.send("one").wait()
+    with closing(sqlite3.connect(store.path, isolation_level=None)) as other:
+        other.execute("BEGIN")
+        assert other.execute("SELECT count(*) FROM messages").fetchone() == (2,)
+        chat.send("two").wait()
+        other.execute("COMMIT")
+        other.execute("BEGIN EXCLUSIVE")
+        waiting = chat.send("three")
+        with Store() as second:
+            assert len(stored(store, chat)) == len(stored(second, chat)) == 4 and not waiting.done
+        other.execute("ROLLBACK")
+    assert chat.messages == stored(store, chat)
+
+
+def test_a_removed_chat_leaves_its_text_in_no_file(store):
+    chat = fake_model(context=256).chat(store=store, max_tokens=2)
+    chat.send("My Secret!").wait()
+    store.remove(chat.id)
+    assert not any(b"My Secret!" in path.read_bytes() for path in store.path.parent.glob("chats*"))
+
+
+def test_snapshots_count_against_the_swap_space(tmp_path, home, monkeypatch):
+    monkeypatch.setattr("unspool.engine.kv_cache.manager._MAX_SWAPPED", 3)
+    model = fake_model(context=256)
+    chat = model.chat(max_tokens=2)
+    chat.send("word " * 20)
+    chat.save(tmp_path / "chat")
+    sizes = [(model.load_chat(tmp_path / "chat"), model.stats().parked_bytes)[1] for _ in range(6)]
+    assert sizes == [sizes[0] * count for count in (1, 2, 3, 3, 3, 3)] and sizes[0]

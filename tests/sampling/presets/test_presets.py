@@ -114,10 +114,47 @@ def test_export_says_what_is_lost(target, stages, said):
         ('[[stages]]\nstage = "os.system"', "no stage"),
         ('[[stages]]\nstage = "TopK"\nq = 1', "takes k"),
         ('{"temp": "hot"}', "temperature must be"),
-        ('{"name": "a card"}', "nor a generation_config"),
+        ('{"name": "a card"}', "no sampling settings"),
     ],
 )
 def test_a_bad_preset_is_a_clear_error(tmp_path, text, said):
     (tmp_path / "p.toml").write_text(text)
     with pytest.raises(unspool.InputError, match=f"p.toml.*{said}"):
         Sampler.load(tmp_path / "p.toml")
+
+
+@pytest.mark.parametrize(
+    ("given", "stages", "lost"),
+    [
+        (
+            {"temp": 0.7, "top_k": 30, "typical": 0.5, "mirostat": 2, "rep_pen_slope": 0.7, "sampler_order": [5, 0, 1, 2, 3, 4, 6]},
+            [s.Temperature(0.7), s.TopK(30), s.Typical(0.5), s.Mirostat(2)],
+            "rep_pen_slope",
+        ),
+        (
+            {"temperature": 0.7, "rep_pen": 1.1, "rep_pen_range": 0, "top_p": 0.9, "min_p": 0.1, "tfs": 0.8, "sampler_order": [2, 5, 6, 3, 9]},
+            [s.TopP(0.9), s.MinP(0.1), s.Temperature(0.7), s.RepetitionPenalty(1.1, -1), s.TailFree(0.8)],
+            "unknown, and were left out: 9",
+        ),
+        (
+            {"presetVersion": 3, "parameters": {"temperature": 0.7, "top_k": 9, "order": [{"id": "temperature", "enabled": True}, {"id": "top_k", "enabled": False}]}},
+            [s.Temperature(0.7)],
+            None,
+        ),
+        (
+            {"temperature": 0.7, "tail_free_sampling": 0.9, "top_a": 0.2, "repetition_penalty": 1.2, "repetition_penalty_range": 512, "repetition_penalty_frequency": 0.1, "order": [3, 0]},
+            [s.RepetitionPenalty(1.2, 512), s.FrequencyPenalty(0.1, 512), s.TailFree(0.9), s.Temperature(0.7)],
+            None,
+        ),
+        ({"top_p": 0, "mirostat_tau": 4, "mirostat_lr": 0.2, "order": [8, 2, 9]}, [s.Mirostat(2, 4, 0.2)], "math1"),
+        ({"temperature": 0.7, "repeat_penalty": 1.2}, [s.RepetitionPenalty(1.2), s.Temperature(0.7)], None),
+        ({"temp": 0.7, "repeat_penalty": 1.2}, [s.RepetitionPenalty(1.2), s.Temperature(0.7)], None),
+        ({"top_k": 20, "min_p": 0.1}, [s.TopK(20), s.MinP(0.1)], None),
+        ({"Top-K": 20, "repetition_penalty": 1.2, "max_tokens": 5}, [s.RepetitionPenalty(1.2), s.TopK(20)], "max_tokens"),
+    ],
+)  # fmt: skip
+def test_koboldcpp_novelai_and_plain_json(given, stages, lost, tmp_path):
+    (tmp_path / "preset").write_text(json.dumps(given))
+    with warnings.catch_warnings(record=True, action="always") as said:
+        assert Sampler.load(tmp_path / "preset") == Sampler(*stages)
+    assert [lost in str(warning.message) for warning in said] == [True] * bool(lost)

@@ -32,6 +32,11 @@ _SHORTEST_INTERRUPTIBLE = 2  # tokens
 # llama.cpp asks "stop?" at every node of the graph. C's strlen of a one-byte flag answers without the GIL.
 _strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)).strlen, ctypes.c_void_p)
 
+_clear_batch = native.keeping_gil("llama_batch_ext_clear")
+_add_token = native.keeping_gil("llama_batch_ext_add_token")
+_set_position = native.keeping_gil("llama_batch_ext_set_pos")
+_want_logits = native.keeping_gil("llama_batch_ext_set_output_logits")
+
 
 class LlamaBackend(Backend):
     tokenizer: LlamaTokenizer
@@ -128,12 +133,12 @@ class LlamaBackend(Backend):
         lib.llama_set_causal_attn(self._context, not sees_ahead)
         try:
             for first in range(0, len(rows), step):
-                lib.llama_batch_ext_clear(self._batch)
+                _clear_batch(self._batch)
                 for index, row in enumerate(rows[first : first + step]):
                     embedding = lib.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
                     lib.llama_batch_ext_add_embd(self._batch, sequence, embedding)
                     position[0] = start + first + index
-                    lib.llama_batch_ext_set_pos(self._batch, index, position)
+                    _set_position(self._batch, index, position)
                 self._process(0)
         finally:
             lib.llama_set_causal_attn(self._context, True)
@@ -141,17 +146,17 @@ class LlamaBackend(Backend):
     def _fill_batch(self, chunks: Sequence[Chunk]) -> int:
         """Returns the number of tokens."""
         batch, position = self._batch, (lib.llama_pos * 4)()
-        lib.llama_batch_ext_clear(batch)
+        _clear_batch(batch)
         count = 0
         for chunk in chunks:
             first_output = chunk.start + len(chunk.tokens) - chunk.num_logits
             for at, token in enumerate(chunk.tokens, chunk.start):
-                if lib.llama_batch_ext_add_token(batch, chunk.sequence, token) < 0:
+                if _add_token(batch, chunk.sequence, token) < 0:
                     raise BackendError(f"llama.cpp refused token {token} as entry {count} of a batch.")
                 position[0] = at
-                lib.llama_batch_ext_set_pos(batch, count, position)
+                _set_position(batch, count, position)
                 if at >= first_output:
-                    lib.llama_batch_ext_set_output_logits(batch, count, True)
+                    _want_logits(batch, count, True)
                 count += 1
         return count
 

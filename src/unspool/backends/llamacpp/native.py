@@ -37,6 +37,13 @@ lib.llama_log_set(log_callback, None)
 lib.llama_backend_init()
 
 
+def keeping_gil(name: str) -> Any:
+    """For a function that returns at once. Taking the GIL back from a busy thread would cost milliseconds."""
+    usual, function = getattr(lib._lib, name), ctypes.PyDLL(lib._lib._name)[name]
+    function.argtypes, function.restype = usual.argtypes, usual.restype
+    return function
+
+
 def last_error() -> str:
     """What llama.cpp last logged as an error. Reading forgets it."""
     said = "; ".join(_errors)

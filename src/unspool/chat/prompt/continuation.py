@@ -15,14 +15,18 @@ _PROBE = 2  # messages
 class _Details(NamedTuple):
     messages: list[Message]
     """One for each unit of the entry's `recent`."""
+    greeting: list[tuple[Any, ...]]
+    """The messages in the window between the system prompt and the user's first."""
     dropped_tokens: int
     placeholder_length: int
 
 
-def remember(index: ContinuationIndex, history: Sequence[Message], window: ChatWindow) -> None:
+def remember(index: ContinuationIndex, history: Sequence[Message], window: ChatWindow, salt: str) -> None:
     """Index a chat that has just been replied to, unless its window is more than the end of its history."""
     first = _head_length(history)
-    visible = window.visible(len(history))[first:]
+    num_system, indices = _num_system(history), window.visible(len(history))
+    greeting = [_essence(history[at]) for at in indices if num_system <= at < first]
+    visible = [at for at in indices if at >= first]
     if not visible or visible[0] + len(visible) != len(history) or window.recalled:
         return
     start = visible[0]
@@ -30,32 +34,32 @@ def remember(index: ContinuationIndex, history: Sequence[Message], window: ChatW
         start -= 1
     recent = list(history[start:])
     if not any(message.pinned for message in recent):
-        details = _Details(recent, window.dropped_tokens, window.placeholder_length)
-        index.add(
-            Entry(
-                _key(history[:first]), window.scope, "", start - first, _units(recent), visible[0] - start, 1, details
-            )
-        )
+        key, details = _key(history, salt), _Details(recent, greeting, window.dropped_tokens, window.placeholder_length)
+        index.add(Entry(key, window.scope, "", start - first, _units(recent), visible[0] - start, 1, details))
 
 
 def recognise(
-    index: ContinuationIndex, history: list[Message], renderer: PromptRenderer
+    index: ContinuationIndex, history: list[Message], renderer: PromptRenderer, salt: str
 ) -> tuple[list[Message], ChatWindow]:
     """The history with the ids that were sampled for its replies, and the window to go on from."""
     first = _head_length(history)
     if len(history) - first < 2 or any(message.pinned for message in history):
         return history, ChatWindow()
-    for match in index.find(_key(history[:first]), _units(history[first:]), probe=_PROBE):
+    for match in index.find(_key(history, salt), _units(history[first:]), probe=_PROBE):
         start = first + match.new_start
         shared, ours = history[start : start + match.length], match.entry.details.messages[match.old_start :]
         if any(_essence(old) != _essence(new) for old, new in zip(ours, shared, strict=False)):  # hashes collide
             continue
-        proven = _size(shared) >= MIN_EVIDENCE or (match.is_whole and match.entry.num_hidden > 0)
-        if proven or match.is_whole:
+        same_greeting = match.entry.details.greeting == list(map(_essence, history[_num_system(history) : first]))
+        whole = match.is_whole and same_greeting
+        proven = _size(shared) >= MIN_EVIDENCE or (whole and match.entry.num_hidden > 0)
+        if proven or whole:
             # An altered reply gets its ids too: as many are used as spell the start of its text.
             history = history.copy()
             for at, old in zip(range(start, len(history)), ours[: match.length + 1], strict=False):
                 history[at] = replace(history[at], tokens=old.tokens)
+            if not same_greeting:
+                return _trimmed_within_a_turn(match, history, first, renderer)
             return history, _window(match, history, first, renderer) if proven else ChatWindow()
     return history, ChatWindow()
 
@@ -73,6 +77,26 @@ def _window(match: Match, history: list[Message], first: int, renderer: PromptRe
     )
 
 
+def _trimmed_within_a_turn(
+    match: Match, history: list[Message], first: int, renderer: PromptRenderer
+) -> tuple[list[Message], ChatWindow]:
+    """A client that trims by count can leave a reply in front. The engine finds the stretch that it has cut."""
+    details: _Details = match.entry.details
+    num_system, num_seen = _num_system(history), first + match.num_skipped
+    for at, old in zip(range(first - 1, num_system - 1, -1), details.messages[: match.old_start][::-1], strict=False):
+        history[at] = replace(history[at], tokens=old.tokens)
+    window = ChatWindow(match.scope, placeholder_length=details.placeholder_length, is_trimmed=True)
+    if not match.num_skipped:
+        return history, window
+    kept = [*history[:num_system], history[num_seen]]
+    dropped = len(renderer.render(history[: num_seen + 1]).tokens) - len(renderer.render(kept).tokens)
+    return history, replace(window, indices=range(num_system), num_seen=num_seen, dropped_tokens=dropped)
+
+
+def _num_system(history: Sequence[Message]) -> int:
+    return next((at for at, message in enumerate(history) if message.role != "system"), len(history))
+
+
 def _head_length(history: Sequence[Message]) -> int:
     """The messages before the user's first, which never leave: the system prompt, and perhaps a greeting."""
     return next((at for at, message in enumerate(history) if message.role == "user"), len(history))
@@ -84,8 +108,8 @@ def _essence(message: Message) -> tuple[Any, ...]:
     return message.role, message.content.strip(), message.images, has_calls
 
 
-def _key(head: Sequence[Message]) -> tuple[str, int]:
-    return "chat", hash(tuple(map(_essence, head)))
+def _key(history: Sequence[Message], salt: str) -> tuple[str, str, int]:
+    return "chat", salt, hash(tuple(map(_essence, history[: _num_system(history)])))
 
 
 def _units(messages: Sequence[Message]) -> str:

@@ -55,11 +55,12 @@ class PromptPlan:
             placeholder_length=[self.window.placeholder_length, *self.placeholder_lengths[: final.dropped_turns]][-1],
             evicted=(),
             rewound=False,
+            is_trimmed=False,
         )
 
     def fitted_window(self) -> ChatWindow:
         """The window as a reply would move it before its first token."""
-        return self.window if self.window.evicted else self.window_after(self._slid(0), 0)
+        return self.window if self.window.evicted or self.window.is_trimmed else self.window_after(self._slid(0), 0)
 
     def staying(self, extra: int) -> set[int]:
         """The indices that would still be in the window after `extra` more tokens."""
@@ -124,6 +125,7 @@ def plan_prompt(
         split.window,
         total_tokens=len(rendered.tokens) + window.dropped_tokens - sum(stale),
         scope=window.scope,
+        is_trimmed=window.is_trimmed,
         eog_ids=renderer.template.eog_ids,
         stop=tuple(f"{gap}{label}:" for label in renderer.template.labels for gap in ("\n", "\n\n")),
         reasoning_opening=None if continuing else rendered.reasoning_opening,

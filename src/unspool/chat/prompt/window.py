@@ -29,9 +29,11 @@ class ChatWindow:
     evicted: Sequence[Message] = ()
     """Turns that have left the window but are still in the KV cache. The next reply shifts them out."""
     recalled: Mapping[int, Recalled] = field(default_factory=dict)
-    """By message, the recalled text that stands before it for as long as it stays."""
+    """By message, the recalled text or the lore that stands before it for as long as it stays."""
     rewound: bool = False
     """Whether messages have been removed from its end since the last reply."""
+    is_trimmed: bool = False
+    """Whether the KV cache holds a stretch more than these messages, which the next reply shifts out."""
 
     def visible(self, length: int) -> list[int]:
         """The indices in the window, of a history of `length` messages."""

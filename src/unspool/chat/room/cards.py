@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+from typing import Any
 
 from unspool._utils import files
 from unspool.chat.message import checked_text
@@ -19,8 +20,8 @@ _CARD_FIELDS = {
 }
 
 
-def read_card(path: files.StrPath) -> tuple[str, str, str]:
-    """A card's name, description and greeting."""
+def read_card(path: files.StrPath) -> dict[str, Any]:
+    """A card's name, description, greeting and lorebook."""
     data = files.read_bytes(path)
     card = files.parse_json(
         files.decode(_embedded(data, path) if data.startswith(_PNG) else data, str(path)), str(path)
@@ -31,7 +32,13 @@ def read_card(path: files.StrPath) -> tuple[str, str, str]:
     texts = {key: checked_text(card.get(key) or "", f"{path}: {key}") for key in (*_CARD_FIELDS, "first_mes")}
     texts = {key: re.sub(r"(?i)<START>\s*|\{\{original\}\}", "", text).strip() for key, text in texts.items()}
     description = "\n\n".join(form.format(texts[key]) for key, form in _CARD_FIELDS.items() if texts[key])
-    return (card.get("nickname") or card["name"], description, texts["first_mes"])
+    name = card.get("nickname") or card["name"]
+    return {
+        "name": name,
+        "description": description,
+        "greeting": texts["first_mes"],
+        "lorebook": card.get("character_book"),
+    }
 
 
 def _embedded(png: bytes, path: files.StrPath) -> bytes:

@@ -10,10 +10,10 @@ from typing import Any
 from unspool._utils import files
 from unspool.chat.message import checked_text
 from unspool.chat.room.cards import read_card
+from unspool.chat.room.lorebook import Lorebook
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
 
-_PLACEHOLDER = re.compile(r"\{\{(char|user)\}\}|<(bot|char|user)>", re.IGNORECASE)
 _TOML_HINTS = {
     "twice|overwrite": ". Give each character its own name.",
     "table declaration|character for a key": '. Put quotes around a name with spaces or accents: [characters."Zoë"].',
@@ -26,11 +26,6 @@ def checked_name(name: object) -> str:
     return name.strip()
 
 
-def fill(text: str, character: str, user: str) -> str:
-    """Put names in place of {{char}} and {{user}}."""
-    return _PLACEHOLDER.sub(lambda found: user if (found[1] or found[2]).lower() == "user" else character, text)
-
-
 @dataclass(frozen=True)
 class Character:
     """A speaker in a room that the model plays."""
@@ -41,17 +36,20 @@ class Character:
     """Its first line, when a new room opens."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Its own sampling, which beats the room's."""
+    lorebook: Any = None
+    """A card's `character_book`: entries that enter the prompt when a recent line has one of their keys."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", checked_name(self.name))
         checked_text(self.description, f"{self.name}'s description")
         checked_text(self.greeting, f"{self.name}'s greeting")
         object.__setattr__(self, "options", request_options.checked(self.options))
+        object.__setattr__(self, "lorebook", Lorebook.of(self.lorebook))
 
     @classmethod
     def load(cls, path: files.StrPath) -> "Character":
-        """Read a Character Card, as JSON or inside a PNG picture. Its lorebook is not used."""
-        return cls(*read_card(path))
+        """Read a Character Card, as JSON or inside a PNG picture."""
+        return cls(**read_card(path))
 
 
 def parse_cast(given: Any, folder: Path | None = None) -> list[Character]:
@@ -83,7 +81,7 @@ def _character(entry: Any, folder: Path | None) -> Character:
         raise InputError(f"A character needs a name and a description, or a card, not {entry!r:.60}.")
     table = _beside(entry, folder)
     card = Character.load(table.pop("card")) if "card" in table else None
-    own = {key: table.pop(key, getattr(card, key, "")) for key in ("name", "description", "greeting")}
+    own = {key: table.pop(key, getattr(card, key, "")) for key in ("name", "description", "greeting", "lorebook")}
     return Character(**own, options=table)
 
 

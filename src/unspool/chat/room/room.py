@@ -12,8 +12,9 @@ from unspool.chat.planning import Perspective, TurnRequest
 from unspool.chat.prompt.planner import Indexed
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.prompt.window import ChatWindow
-from unspool.chat.room.cast import Character, checked_name, fill
+from unspool.chat.room.cast import Character, checked_name
 from unspool.chat.room.order import ORDERS, SpeakerContext
+from unspool.chat.room.sheet import CharacterSheet
 from unspool.chat.storage import saved
 from unspool.errors import ContextOverflow, InputError, OptionError, suggest
 from unspool.frontend.client import EngineClient
@@ -58,6 +59,7 @@ class Room(Conversation):
         seed = client.options(defaults).seed
         self._seed = secrets.randbits(63) if seed < 0 else seed
         self._retries = 0
+        self._sheets = {c.name: CharacterSheet.of(c, scenario, self.user, self._seed, client) for c in cast}
         self._labels = list(
             dict.fromkeys([*self._characters, self.user, *(checked_name(line.name) for line in history)])
         )
@@ -77,6 +79,12 @@ class Room(Conversation):
     def names(self) -> list[str]:
         """The characters' names."""
         return list(self._characters)
+
+    def greet(self) -> None:
+        """Used by `Model`, right after making a room."""
+        for name, sheet in self._sheets.items():
+            if sheet.greeting:
+                self.say(name, sheet.greeting)
 
     def say(self, name: str, text: str) -> None:
         """Add a person's line, or put one in a character's mouth. Waits for a running reply."""
@@ -146,9 +154,10 @@ class Room(Conversation):
 
     def _name_logprobs(self, names: Sequence[str]) -> list[float]:
         client, turn, totals = self._client, TurnRequest(len(self._history), speaker=_LISTENER), []
+        options = client.options({"overflow": "slide", "cache_salt": client.options(self._defaults).cache_salt})
         for name in names:
-            plan = self._plan(turn, client.options({"overflow": "slide"}), recall=False)
-            logprobs, window = client.score(plan.prompt, client.tokenizer.encode_text(f"{name}:", after="\n"))
+            plan = self._plan(turn, options, recall=False)
+            logprobs, window = client.score(plan.prompt, client.tokenizer.encode_text(f"{name}:", after="\n"), options)
             self._windows[_LISTENER] = plan.window_after(window, 0)
             totals.append(sum(logprobs))
         return totals
@@ -158,11 +167,13 @@ class Room(Conversation):
             return f"A conversation between {', '.join([self.user, *self._characters])}."
         others = ", ".join(name for name in self._characters if name != speaker) or self.user
         manner = f"You are {speaker}, talking with {others}. Write only {speaker}'s next line."
-        texts = (self._characters[speaker].description, self._scenario)
-        return "\n\n".join([*(fill(text, speaker, self.user) for text in texts if text), manner])
+        return "\n\n".join(filter(None, [self._sheets[speaker].description, manner]))
 
     def _perspective(self, speaker: str) -> Perspective:
-        return Perspective(self._renderers[speaker], self._present)
+        sheet = self._sheets.get(speaker)
+        return Perspective(
+            self._renderers[speaker], self._present, notes=sheet.lore if sheet and sheet.has_lore else None
+        )
 
     def _present(self, messages: Indexed, turn: TurnRequest) -> Indexed:
         """A speaker sees its own lines as the assistant's, and the others' as the user's, under their names."""
@@ -199,6 +210,7 @@ class Room(Conversation):
     def _document(self) -> dict[str, Any]:
         cast = [
             {"name": name, "description": character.description, "options": saved.plain_options(character.options)}
+            | ({"lorebook": character.lorebook.as_dict()} if character.lorebook.entries else {})
             for name, character in self._characters.items()
         ]
         order = self._order if isinstance(self._order, str) else "random"
@@ -210,7 +222,9 @@ def saved_arguments(room: Mapping[str, Any]) -> tuple[list[Character], dict[str,
     """The cast and the other arguments, from what `Room` saved."""
     try:
         cast = [
-            Character(c["name"], c["description"], options=saved.checked_options(c["options"]))
+            Character(
+                c["name"], c["description"], options=saved.checked_options(c["options"]), lorebook=c.get("lorebook")
+            )
             for c in room["characters"]
         ]
         return cast, {key: room[key] for key in ("order", "user", "scenario")}

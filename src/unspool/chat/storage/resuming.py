@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from unspool.chat.memory.recall import Recalled
 from unspool.chat.message import Message
@@ -13,8 +14,14 @@ from unspool.engine.kv_cache.slot import CacheScope
 from unspool.frontend.client import EngineClient
 
 
-def _key(client: EngineClient, history: list[Message], settings: Mapping[str, object]) -> str:
+def _salt(client: EngineClient, settings: Mapping[str, Any]) -> str:
+    return str({**client.defaults, **settings.get("options", {})}.get("cache_salt", ""))
+
+
+def _key(client: EngineClient, history: list[Message], settings: Mapping[str, Any]) -> str:
     shaping = {name: value for name, value in settings.items() if name in ("template_options", "room", "tools")}
+    if salt := _salt(client, settings):
+        shaping["cache_salt"] = salt
     said = [saved.message_form(message) for message in history]
     return snapshots.digest([client.info.identity, client.info.context, client.template.source, shaping, said])
 
@@ -60,7 +67,7 @@ def restore(
 
     def add_slots(core: EngineCore) -> None:
         for (name, entry), state in zip(header.items(), states, strict=True):
-            core.cache.add_swapped(windows[name].scope, *entry["slot"], state=state)
+            core.cache.add_swapped(windows[name].scope, *entry["slot"], state=state, salt=_salt(client, settings))
 
     client.engine.call(add_slots)
     return history, windows

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from unspool._utils import files
+from unspool._utils import files, tables
+from unspool.chat import importing
 from unspool.chat.message import Message, parse_messages
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
@@ -74,7 +75,16 @@ def dumps(settings: Mapping[str, Any], messages: Sequence[Message]) -> str:
 
 
 def read(path: files.StrPath) -> SavedChat:
-    return parse(files.read_json(path), str(path))
+    """Unspool's format, OpenAI messages, ShareGPT, or SillyTavern's JSON Lines."""
+    values = [value for _, value in tables.json_values(files.read_text(path), str(path))]
+    if not values:
+        raise InputError(f"{path} is empty. Check that it is the right file.")
+    records = values[0] if len(values) == 1 and isinstance(values[0], list) else values
+    lone = len(values) == 1 and isinstance(values[0], dict) and not importing.is_sillytavern_header(values[0])
+    document = values[0] if lone else importing.from_records(records, str(path))
+    if isinstance(document, dict) and (messages := importing.from_sharegpt(document)) is not None:
+        document = messages
+    return parse(document, str(path))
 
 
 def parse(document: Any, name: str) -> SavedChat:

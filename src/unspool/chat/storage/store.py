@@ -1,11 +1,8 @@
 """Chats and rooms in SQLite. Any number of processes may share one store."""
 
 import json
-import sqlite3
-import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,6 +10,7 @@ from typing import Any, Self
 from unspool._utils import files
 from unspool.chat.message import Message
 from unspool.chat.storage import saved, snapshots
+from unspool.chat.storage.connection import Connection
 from unspool.errors import InputError, StorageError
 from unspool.text.terms import terms
 
@@ -32,7 +30,6 @@ _SUMMARY = """
     SELECT id, kind, model, updated, revision, (SELECT count(*) FROM messages WHERE chat = chats.id),
         (SELECT body FROM messages WHERE chat = chats.id AND role != 'system' ORDER BY position LIMIT 1)
     FROM chats"""
-_TIMEOUT = 20  # seconds, for another process's transaction
 
 
 @dataclass(frozen=True)
@@ -53,20 +50,20 @@ class Store:
     def __init__(self, path: files.StrPath | None = None) -> None:
         """By default, the store that the terminal uses. ":memory:" keeps nothing."""
         self.path = Path(path) if path == ":memory:" else files.located(path or files.home() / "chats.sqlite3")
-        self._lock = threading.RLock()
+        self.is_in_memory = str(self.path) == ":memory:"
+        """Whether it lasts only as long as this object."""
         with files.writing(self.path):
-            if str(self.path) != ":memory:" and not self.path.exists():
+            if not self.is_in_memory and not self.path.exists():
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 self.path.touch(0o600)
-        with self._explained():
-            self._db = sqlite3.connect(self.path, _TIMEOUT, check_same_thread=False, isolation_level=None)
-            version = self._version()
-            self._db.execute("PRAGMA foreign_keys = ON")
-            self._db.execute("PRAGMA secure_delete = ON")
-        if version == 0:
-            with self._transaction("IMMEDIATE"):
+        self._writer = Connection(self.path)
+        if self._version() == 0:
+            with self._writer.transaction("IMMEDIATE") as db:
                 for statement in _SCHEMA if self._version() == 0 else ():
-                    self._db.execute(statement)
+                    db.execute(statement)
+        self._writer.if_free("PRAGMA journal_mode = WAL")
+        # Readers have their own, so that they never queue behind a write that is waiting for another process.
+        self._reader = self._writer if self.is_in_memory else Connection(self.path)
 
     def __enter__(self) -> Self:
         return self
@@ -76,8 +73,8 @@ class Store:
 
     def close(self) -> None:
         """Close the database."""
-        with self._lock:
-            self._db.close()
+        self._reader.close()
+        self._writer.close()
 
     def summaries(self, kind: str | None = None, limit: int = -1) -> list[Summary]:
         """Each stored conversation's id, kind, model, time and title, newest first."""
@@ -92,10 +89,10 @@ class Store:
 
     def read(self, chat: int) -> tuple[Summary, saved.SavedChat]:
         """A conversation's summary, and its messages and settings."""
-        with self._transaction():
+        with self._reader.transaction() as db:
             summary = self.summary(chat)
-            (settings,) = self._db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchone()
-            rows = self._db.execute("SELECT body FROM messages WHERE chat = ? ORDER BY position", (chat,))
+            (settings,) = db.execute("SELECT settings FROM chats WHERE id = ?", (chat,)).fetchone()
+            rows = db.execute("SELECT body FROM messages WHERE chat = ? ORDER BY position", (chat,))
             document = json.loads(settings) | {"messages": [json.loads(body) for (body,) in rows]}
         return summary, saved.parse(document, f"Stored chat {chat}")
 
@@ -104,15 +101,16 @@ class Store:
         query = " ".join(f'"{term}"' for term in terms(text)[:200])
         statement = """SELECT chat, position, body FROM search JOIN messages ON messages.id = search.rowid
             WHERE search MATCH ? ORDER BY rank LIMIT ?"""
-        with self._transaction():
-            rows = self._db.execute(statement, (query, limit)) if query else ()
+        with self._reader.transaction() as db:
+            rows = db.execute(statement, (query, limit)) if query else ()
             return [(chat, position, json.loads(body)) for chat, position, body in rows]
 
     def remove(self, chat: int) -> None:
         """Delete a conversation and its snapshot."""
-        with self._transaction("IMMEDIATE"):
-            self.summary(chat)
-            self._db.execute("DELETE FROM chats WHERE id = ?", (chat,))
+        self.summary(chat)
+        with self._writer.transaction("IMMEDIATE") as db:
+            db.execute("DELETE FROM chats WHERE id = ?", (chat,))
+        self._writer.if_free("PRAGMA wal_checkpoint(TRUNCATE)")  # or its text would linger in the log
         snapshots.remove(self.label(chat))
 
     def label(self, chat: int) -> str:
@@ -128,56 +126,36 @@ class Store:
         """
         values = (model, saved.to_json(settings), time.time())
         rows = [(m.role, saved.to_json(saved.message_form(m)), " ".join(terms(m.content))) for m in tail]
-        with self._transaction("IMMEDIATE"):
+        with self._writer.transaction("IMMEDIATE") as db:
             if chat is None:
                 insert = "INSERT INTO chats (model, settings, updated, kind, revision) VALUES (?, ?, ?, ?, 1)"
-                chat = self._db.execute(insert, (*values, saved.kind_of(settings))).lastrowid
+                chat = db.execute(insert, (*values, saved.kind_of(settings))).lastrowid
             else:
                 update = """UPDATE chats SET model = ?, settings = ?, updated = ?, revision = revision + 1
                     WHERE id = ? AND revision = ?"""
-                if not self._db.execute(update, (*values, chat, revision)).rowcount:
+                if not db.execute(update, (*values, chat, revision)).rowcount:
                     return None
-                self._db.execute("DELETE FROM messages WHERE chat = ? AND position >= ?", (chat, start))
+                db.execute("DELETE FROM messages WHERE chat = ? AND position >= ?", (chat, start))
             for position, (role, body, words) in enumerate(rows, start):
                 insert = "INSERT INTO messages (chat, position, role, body) VALUES (?, ?, ?, ?)"
-                row = self._db.execute(insert, (chat, position, role, body)).lastrowid
-                self._db.execute("INSERT INTO search (rowid, terms) VALUES (?, ?)", (row, words))
+                row = db.execute(insert, (chat, position, role, body)).lastrowid
+                db.execute("INSERT INTO search (rowid, terms) VALUES (?, ?)", (row, words))
         return chat
 
     def _summaries(self, clause: str, *values: object) -> list[Summary]:
-        with self._lock, self._explained():
+        with self._reader.locked() as db:
             return [
                 Summary(*row[:-1], title=" ".join(json.loads(row[-1])["content"][:200].split()) if row[-1] else "")  # type: ignore[misc]
-                for row in self._db.execute(f"{_SUMMARY} {clause}", values)
+                for row in db.execute(f"{_SUMMARY} {clause}", values)
             ]
 
     def _version(self) -> int:
-        (version,) = self._db.execute("PRAGMA user_version").fetchone()
+        with self._writer.locked() as db:
+            (version,) = db.execute("PRAGMA user_version").fetchone()
         if version > VERSION:
-            self._db.close()
+            self._writer.close()
             raise StorageError(
                 f"{self.path} was written by a newer Unspool (schema {version}; this one reads up to {VERSION}), and "
                 "is left untouched. Upgrade Unspool, or chat with --no-save."
             )
         return int(version)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:  # or a damaged row
-            raise StorageError(
-                f"The chat store {self.path} cannot be used: {error}. Check the disk's free space and the file's "
-                "permissions; if it is damaged, move it away. --no-save chats without it."
-            ) from error
-
-    @contextmanager
-    def _transaction(self, mode: str = "") -> Iterator[None]:
-        with self._lock, self._explained():
-            self._db.execute(f"BEGIN {mode}")
-            try:
-                yield
-                self._db.execute("COMMIT")
-            finally:
-                if self._db.in_transaction:
-                    self._db.execute("ROLLBACK")

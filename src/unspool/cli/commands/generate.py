@@ -9,7 +9,7 @@ from collections import deque
 from typing import Any
 
 from unspool.api.model import Model
-from unspool.cli import flags, terminal
+from unspool.cli import flags, stdin, terminal
 from unspool.cli.prompts import OWN_KEYS, read_requests
 from unspool.errors import OptionError, UnspoolError
 from unspool.frontend.reply import Reply
@@ -26,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help='Many prompts: lines of text, a table, or JSON such as {"prompt": "...", "max_tokens": 20}. '
         "Writes one line of JSON for each, in order.",
     )
+    parser.add_argument("--stdin", action="store_true", help="Add standard input to PROMPT, after an empty line.")
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a message, through the chat template.")
     parser.add_argument("--system", metavar="TEXT", help="A system prompt. Implies --chat.")
     parser.add_argument("--image", action="append", metavar="FILE", help="A picture to go with it. Implies --chat.")
@@ -45,13 +46,18 @@ def run(arguments: argparse.Namespace) -> int:
         requests = read_requests(arguments.input)
         with flags.load(arguments, **options) as model:
             return _run_many(model, arguments, requests)
-    prompt = flags.standard_input() if arguments.prompt in (None, "-") else arguments.prompt
+    given = [] if arguments.prompt in (None, "-") else [arguments.prompt]
+    reads = arguments.stdin or not given
+    prompt = "\n\n".join([*given, stdin.read()] if reads else given)
     with flags.load(arguments, **options) as model:
         reply = _start(model, arguments, {"prompt": prompt})
         if arguments.json:
             print(json.dumps(_record(reply), ensure_ascii=sys.stdout.isatty()))
         else:
             _stream(reply)
+        # Reading it unasked would take the lines of a shell loop, or hang a script that leaves it open.
+        if not reads and stdin.has_unread_data():
+            terminal.note("Warning: standard input was not read. To add it to the prompt, pass --stdin.")
         if reply.usage.dropped_tokens:
             terminal.note(f"[{reply.usage.dropped_tokens} tokens are outside the context of {model.context}]")
         if arguments.explain and not arguments.json:

@@ -10,7 +10,8 @@ from unspool.sampling.presets import formats, toml
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
-        help="A preset, a generation_config.json, a SillyTavern preset, a Modelfile, or llama.cpp flags in a file.",
+        help="A preset of Unspool, SillyTavern, KoboldCpp or NovelAI, a generation_config.json, a Modelfile, "
+        "or llama.cpp flags in a file.",
     )
     parser.add_argument("--to", choices=["unspool", *formats.WRITERS], default="unspool", help="The form to print.")
     flags.add_plugin(parser)

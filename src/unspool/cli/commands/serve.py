@@ -20,7 +20,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [options]"
     parser.add_argument("--host", default="127.0.0.1", help="The address to listen on. Default: this machine only.")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one. Default: 8000.")
-    parser.add_argument("--api-key", metavar="KEY", help="What clients must send. Default: UNSPOOL_API_KEY.")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help="What clients must send. May be repeated: each key has its own cache and stored chats. "
+        "Default: UNSPOOL_API_KEY, and those in UNSPOOL_API_KEYS.",
+    )
     parser.add_argument("--no-api-key", action="store_true", help="Let anyone who can reach --host in, without a key.")
     parser.add_argument(
         "--allow-host", action="append", default=[], metavar="NAME", help="A name that clients use for it."
@@ -52,6 +58,11 @@ def _presets(places: list[str]) -> dict[str, Sampler]:
     return {**BUILT_IN, **{path.stem: Sampler.load(path) for path in paths}}
 
 
+def _keys(given: list[str]) -> list[str]:
+    listed = os.environ.get("UNSPOOL_API_KEYS", "").replace(",", " ").split()
+    return list(filter(None, given)) or list(filter(None, [os.environ.get("UNSPOOL_API_KEY"), *listed]))
+
+
 def _listen(host: str, port: int) -> socket.socket:
     try:
         listener = socket.create_server(
@@ -70,8 +81,8 @@ def run(arguments: argparse.Namespace) -> None:
     from unspool.server.access import is_loopback
     from unspool.server.app import create_app
 
-    key, host = arguments.api_key or os.environ.get("UNSPOOL_API_KEY"), arguments.host
-    if not key and not is_loopback(host) and not arguments.no_api_key:
+    keys, host = _keys(arguments.api_key or []), arguments.host
+    if not keys and not is_loopback(host) and not arguments.no_api_key:
         raise OptionError(
             f"Others could reach {host or 'every address'}, and read your stored chats. "
             "Set --api-key or UNSPOOL_API_KEY, "
@@ -86,7 +97,7 @@ def run(arguments: argparse.Namespace) -> None:
         origins = [origin.rstrip("/") for origin in arguments.allow_origin]
         hosts = [*arguments.allow_host, host, socket.gethostname()]
         app = create_app(
-            model, store=store, presets=named, api_key=key, hosts=hosts, origins=origins, queue=max(0, arguments.queue)
+            model, store=store, presets=named, api_key=keys, hosts=hosts, origins=origins, queue=max(0, arguments.queue)
         )
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         terminal.note(f"Serving {model.name}. The page is at {address} and the API at {address}/v1")

@@ -68,7 +68,7 @@ class BeamSearchJob(GenerationJob):
         """Stream the text that all beams agree on."""
         agreed = os.path.commonprefix(["".join(beam.text.pieces) for beam in beams])  # noqa: RUF071 (text)
         if len(agreed) > self._streamed:
-            self._listener.on_text(agreed[self._streamed :], [])
+            self._listener.on_text(0, agreed[self._streamed :], [])
             self._streamed = len(agreed)
 
     def _conclude(self) -> list[Branch]:
@@ -76,7 +76,8 @@ class BeamSearchJob(GenerationJob):
             beam.end("cancelled")
         ranking = _best_first([*self._finished, *self._live.values()])[: self._count]
         self._stream(ranking[:1])
-        self._listener.on_text("", ranking[0].reports)
+        for choice, beam in enumerate(ranking):
+            self._listener.on_text(choice, "".join(beam.text.pieces) if choice else "", beam.reports)
         return ranking
 
 

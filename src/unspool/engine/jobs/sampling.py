@@ -8,7 +8,7 @@ from unspool.engine.speculative.speculator import Speculator
 
 
 class SamplingJob(GenerationJob):
-    """Independent samples, of which the first is streamed.
+    """Independent samples.
 
     Branches that have sampled the same tokens so far share one sequence, and so one evaluation of them.
     """
@@ -22,7 +22,7 @@ class SamplingJob(GenerationJob):
         self._branches = branches
         self._groups = {} if branches[0].finish_reason else {self.first: branches}
         self._speculator = speculator
-        self._num_streamed = self._num_reported = 0
+        self._streamed = {branch: (choice, 0, 0) for choice, branch in enumerate(branches)}  # pieces and reports
         self.sequences = list(self._groups)
 
     def advance(self, sequence: Sequence, logits: Logits) -> None:
@@ -31,7 +31,7 @@ class SamplingJob(GenerationJob):
             other = branch.sequence
             if other.window is not sequence.window:
                 other.tokens, other.window = sequence.tokens.copy(), sequence.window
-            other.num_cached = sequence.num_cached
+            other.num_cached, other.is_trimmed = sequence.num_cached, False
         regrouped: dict[tuple[int, ...], list[Branch]] = {}
         for branch in group:
             branch.take(branch.chain.pick(logits[-1], traced=branch.wants_logprobs))
@@ -43,7 +43,8 @@ class SamplingJob(GenerationJob):
             self._finished_scopes.append(sequence.scope)
         if self._speculator is not None and regrouped and group[0].tokens:
             self._speculator.observe(group[0].tokens)
-        self._stream()
+        for branch in group:
+            self._stream(branch)
 
     def propose(self, sequence: Sequence, limit: int, num_decoding: int) -> list[int]:
         if self._speculator is None:
@@ -52,19 +53,18 @@ class SamplingJob(GenerationJob):
         limit = limit if branch.remaining is None else min(limit, branch.remaining - 1)
         return self._speculator.propose(sequence.tokens, branch.chain, limit, num_decoding)
 
-    def _stream(self) -> None:
-        first = self._branches[0]
-        pieces = first.text.pieces
-        if len(pieces) > self._num_streamed or (first.finish_reason and len(first.reports) > self._num_reported):
-            reports = first.reports[self._num_reported : first.text.settled]
-            self._listener.on_text("".join(pieces[self._num_streamed :]), reports)
-            self._num_streamed, self._num_reported = len(pieces), self._num_reported + len(reports)
+    def _stream(self, branch: Branch) -> None:
+        (choice, num_pieces, num_reports), pieces = self._streamed[branch], branch.text.pieces
+        if len(pieces) > num_pieces or (branch.finish_reason and len(branch.reports) > num_reports):
+            reports = branch.reports[num_reports : branch.text.settled]
+            self._listener.on_text(choice, "".join(pieces[num_pieces:]), reports)
+            self._streamed[branch] = choice, len(pieces), num_reports + len(reports)
 
     def _conclude(self) -> list[Branch]:
         for branch in self._branches:
             if not branch.finish_reason:
                 branch.end("cancelled")
+            self._stream(branch)
         if self._speculator is not None:
-            self._speculator.shared.replies.add(self._branches[0].tokens)
-        self._stream()
+            self._speculator.shared.replies(self.policy.salt).add(self._branches[0].tokens)
         return self._branches

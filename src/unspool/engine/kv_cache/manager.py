@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from unspool._utils.tokens import common_prefix
+from unspool._utils.tokens import as_string, common_prefix, occurrences
 from unspool.backends.base import Backend
 from unspool.engine.kv_cache.pool import NO_CELLS, CellPool
 from unspool.engine.kv_cache.slot import CacheScope, Slot
@@ -13,6 +13,7 @@ from unspool.engine.window import Cut
 
 _MIN_SWAP_OUT = 32  # tokens, for a slot that no conversation will come back to
 _SWAP_IN_COST = 16  # tokens more than a slot in the pool offers
+_PROBE = 16  # tokens
 _MAX_SWAPPED = 256
 _MAX_UNRETAINED = 8  # swapped slots that belong to no conversation
 
@@ -30,10 +31,14 @@ class KVCacheManager:
         self._free_ids = list(reversed(range(backend.info.max_sequences)))
         self._swap_bytes = swap_bytes
 
-    def match(self, tokens: list[int], limit: int, scope: CacheScope, *, exact: bool, isolated: bool) -> PrefixMatch:
+    def match(
+        self, tokens: list[int], limit: int, scope: CacheScope, salt: str, *, exact: bool, isolated: bool
+    ) -> PrefixMatch:
         """The slot with the longest usable prefix of the first `limit` of `tokens`."""
         best, best_saving = PrefixMatch(None, 0), (0, False)
         for slot in self.slots:
+            if slot.salt != salt:
+                continue
             related = slot.scope.is_related(scope)
             usable = len(slot.tokens) if related and not exact else slot.num_exact if related or not isolated else 0
             length = min(common_prefix(slot.tokens, tokens), usable, limit)
@@ -41,6 +46,19 @@ class KVCacheManager:
             if length and saving >= best_saving:
                 best, best_saving = PrefixMatch(slot, length), saving
         return best
+
+    def match_trimmed(
+        self, tokens: list[int], limit: int, scope: CacheScope, salt: str
+    ) -> tuple[PrefixMatch, Cut] | None:
+        """A slot of the same conversation, and the stretch of it without which it starts most like `tokens`."""
+        found = []
+        for slot in [slot for slot in self.slots if slot.scope.is_related(scope) and slot.salt == salt]:
+            start, text = common_prefix(slot.tokens, tokens), as_string(slot.tokens)
+            rest = tokens[start:limit]
+            for end in occurrences(text, as_string(rest[:_PROBE]), start + 1, len(text)) if start else ():
+                length = common_prefix(slot.tokens[end:], rest)
+                found.append((start + length, PrefixMatch(slot, end + length), Cut(start, end)))
+        return max(found, key=lambda one: one[0])[1:] if found else None
 
     def capacity(self, match: PrefixMatch) -> int:
         """How long a new sequence on `match` could grow if every idle slot were evicted."""
@@ -50,7 +68,7 @@ class KVCacheManager:
         shared = match.slot.cells[: match.length] if match.slot else NO_CELLS
         return self.pool.count_outside([*in_use, shared]) + len(shared)
 
-    def allocate(self, match: PrefixMatch, scope: CacheScope) -> Slot:
+    def allocate(self, match: PrefixMatch, scope: CacheScope, salt: str) -> Slot:
         """A slot for a new sequence, which holds the matched tokens, or fewer if the backend declines."""
         source, length = match
         if source is not None and source.id is not None:
@@ -67,7 +85,7 @@ class KVCacheManager:
             self.slots.remove(source)
         if not self._free_ids:
             self._evict(next(slot for slot in self.slots if self._evictable(slot) and slot is not source))
-        slot = Slot(number := self._free_ids.pop(), scope)
+        slot = Slot(number := self._free_ids.pop(), scope, salt=salt)
         self.slots.append(slot)
         if source is not None and source.id is None:
             self._swap_in(slot, state, source.tokens, source.num_exact)
@@ -102,13 +120,23 @@ class KVCacheManager:
         start, end = cut
         shift = shift and end < len(slot.tokens)
         if shift and self.pool.any_shared(slot.cells[end:]):  # a shift moves the cell, for all that hold it
-            shift = self._unshare(slot)
+            shift = self.reload(slot)
         if shift and self.backend.shift(slot.id, start, end):
             self.pool.release(slot.cells[start:end])
             slot.cells = np.concatenate([slot.cells[:start], slot.cells[end:]])
             slot.tokens, slot.num_exact = slot.tokens[:start] + slot.tokens[end:], min(slot.num_exact, start)
         else:
             self.truncate(slot, start)
+
+    def reload(self, slot: Slot) -> bool:
+        """Save, clear and load a slot, so that its cells are its own and in order."""
+        assert slot.id is not None
+        capacity = self.pool.count_outside(other.cells for other in self.slots if other.in_use and other is not slot)
+        if capacity < len(slot.tokens):
+            return False
+        state, tokens, exact = self.backend.save(slot.id), slot.tokens, slot.num_exact
+        self.truncate(slot, 0)
+        return self._swap_in(slot, state, tokens, exact)
 
     def release(self, slot: Slot, *, retain: bool) -> None:
         """Make a slot idle. It stays cached until its cells are needed."""
@@ -132,9 +160,10 @@ class KVCacheManager:
         state = slot.state if slot.id is None else self.backend.save(slot.id)
         return Slot(None, scope, slot.tokens.copy(), slot.num_exact, state=state)
 
-    def add_swapped(self, scope: CacheScope, tokens: list[int], exact: int, *, state: bytes) -> None:
+    def add_swapped(self, scope: CacheScope, tokens: list[int], exact: int, *, state: bytes, salt: str) -> None:
         """Add a slot that was exported earlier."""
-        self.slots.append(Slot(None, scope, tokens, exact, state=state, in_use=False, retain=True))
+        self.slots.append(Slot(None, scope, tokens, exact, state=state, in_use=False, salt=salt, retain=True))
+        self._limit_swapped()
 
     def discard_idle(self, which: Callable[[Slot], bool]) -> None:
         for slot in [slot for slot in self.slots if not slot.in_use and which(slot)]:
@@ -170,6 +199,9 @@ class KVCacheManager:
             return
         slot.state = self.backend.save(slot.id)
         self._free(slot)
+        self._limit_swapped()
+
+    def _limit_swapped(self) -> None:
         for unretained in [slot for slot in self.slots if slot.id is None and not slot.retain][:-_MAX_UNRETAINED]:
             self.discard(unretained)
         swapped = [slot for slot in self.slots if slot.id is None]
@@ -190,12 +222,3 @@ class KVCacheManager:
             return True
         self.backend.truncate(slot.id, 0)
         return False
-
-    def _unshare(self, slot: Slot) -> bool:
-        assert slot.id is not None
-        capacity = self.pool.count_outside(other.cells for other in self.slots if other.in_use and other is not slot)
-        if capacity < len(slot.tokens):
-            return False
-        state, tokens, exact = self.backend.save(slot.id), slot.tokens, slot.num_exact
-        self.truncate(slot, 0)
-        return self._swap_in(slot, state, tokens, exact)

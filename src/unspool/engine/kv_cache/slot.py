@@ -38,5 +38,7 @@ class Slot:
     """Its keys and values, while it is swapped out."""
     in_use: bool = True
     """Whether a running sequence holds it. An idle slot stays as a cached prefix."""
+    salt: str = ""
+    """Only requests with this `cache_salt` may reuse it."""
     retain: bool = False
     """Whether its scope is likely to come back, so that it is worth swapping out."""

@@ -1,5 +1,6 @@
 """Choose the draft tokens to verify, from their acceptance rate and the cost of a wider step."""
 
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from unspool.backends.base import Backend
@@ -9,6 +10,7 @@ from unspool.engine.speculative.ngram import LONGEST_MATCH, NgramProposer, Propo
 from unspool.sampling.chain import SamplerChain
 
 _MIN_SPEEDUP = 1.05
+_MAX_SALTS = 64
 _DECAY = 0.9  # how much of a tally outlives each new outcome
 _FROM_MODEL = 0  # rates are kept by n-gram length, and this place is the draft model's
 # Acceptance rates before any evidence, by the length of the n-gram that matched.
@@ -20,10 +22,17 @@ class SpeculationState:
 
     def __init__(self, target: Backend, draft_model: Backend | None) -> None:
         self.costs = StepCosts(target.info)
-        self.replies = RecentReplies()
+        self._replies: OrderedDict[str, RecentReplies] = OrderedDict()
         self.acceptance = _PRIOR.copy()
         """Recent acceptance rates over all replies, by n-gram length."""
         self.draft_model = None if draft_model is None else DraftModelProposer(draft_model)
+
+    def replies(self, salt: str) -> RecentReplies:
+        """Kept apart by `cache_salt`, since the speed of a reply that drafts from them shows what they say."""
+        self._replies[salt] = replies = self._replies.pop(salt, None) or RecentReplies()
+        if len(self._replies) > _MAX_SALTS:
+            self._replies.popitem(last=False)
+        return replies
 
 
 @dataclass
@@ -33,6 +42,7 @@ class Speculator:
     shared: SpeculationState
     prompt: list[int]
     temperature: float
+    salt: str = ""
     _ngram: NgramProposer | None = None
     _last: Proposal = field(default_factory=lambda: Proposal([], 0))
     _from_model: list[int] = field(default_factory=list)
@@ -51,7 +61,7 @@ class Speculator:
             self._from_model = self._from_model[1:] if accepted else []
         if self._last.tokens:
             self._record(self._last.match, self._last.tokens[0] == reply[-1])
-        self._ngram = self._ngram or NgramProposer(self.prompt, self.shared.replies)
+        self._ngram = self._ngram or NgramProposer(self.prompt, self.shared.replies(self.salt))
         self._last = self._ngram.propose(reply, MAX_DRAFT)
 
     def propose(self, window: list[int], chain: SamplerChain, limit: int, num_decoding: int) -> list[int]:

@@ -1,19 +1,115 @@
-"""Each kind of constraint as an llguidance grammar."""
+"""Each kind of constraint as an llguidance grammar that is known to compile within the limits."""
 
+import hashlib
 import json
+import signal
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
 from typing import Any
 
+from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import OptionError
+from unspool.sampling.constraints import preflight
 from unspool.sampling.constraints.schema import COMPACT_JSON, closed
 
+MAX_CHARACTERS = 2**23
 
-def grammar_of(kind: str, value: Any) -> str:
-    import llguidance
+_LIMIT_SIGNS = (
+    "too many",
+    "schema too large",
+    "too big",
+    "too deep",
+    "max is",
+    "nested parentheses",
+    "fuel",
+    "size limit",
+)
+_TIMEOUT = 60  # seconds, on a machine so busy that the child never uses up its CPU time
+_MAX_CACHED, _LARGEST_CACHED = 64, 2**17  # grammars, and the characters of one
+_cached: OrderedDict[bytes, str] = OrderedDict()
+_cache_lock = threading.Lock()
+_children = threading.Semaphore(4)
 
-    if kind == "json_schema":
-        value = value if '"allOf"' in value else json.dumps(closed(json.loads(value)))
-        return llguidance.LLMatcher.grammar_from_json_schema(value, defaults=COMPACT_JSON)  # type: ignore[arg-type]
-    if kind == "regex":
-        return llguidance.LLMatcher.grammar_from_regex(value)
-    if kind == "choices":
+
+def grammar_of(kind: str, value: Any, tokenizer: Tokenizer) -> str:
+    size = sum(map(len, value)) if kind == "choices" else len(value)
+    if size > MAX_CHARACTERS:
+        raise OptionError(f"The {kind} has {size:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
+    if kind == "choices":  # flat, so its cost follows its size
         return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
-    return llguidance.grammar_from("gbnf" if "::=" in value and "start:" not in value else "lark", value)
+    request = {
+        **_source(kind, value),
+        "vocabulary_size": tokenizer.size,
+        "special": sorted(set(tokenizer.control_pattern.findall(value))),
+    }
+    key = hashlib.sha256(json.dumps(request).encode()).digest()
+    grammar = _cached.get(key) or _compiled_in_child(kind, request)
+    with _cache_lock:
+        if len(grammar) <= _LARGEST_CACHED:
+            _cached[key] = _cached.pop(key, grammar)
+        if len(_cached) > _MAX_CACHED:
+            _cached.popitem(last=False)
+    return grammar
+
+
+def invalid(kind: str, reason: str) -> OptionError:
+    fault = "is past a limit of the compiler" if is_limit(reason) else "is invalid or cannot be met"
+    return OptionError(f"The {kind} {fault}: {short_reason(reason)}")
+
+
+def is_limit(reason: str) -> bool:
+    return any(sign in reason.lower() for sign in _LIMIT_SIGNS)
+
+
+def short_reason(reason: str) -> str:
+    """llguidance quotes the source, whose lines may be long."""
+    lines = reason.replace("<non-verbose/>", "").strip().splitlines()
+    return "\n".join(line if len(line) <= 200 else f"{line[:140]} ... {line[-40:]}" for line in lines[:8])
+
+
+def _source(kind: str, value: str) -> dict[str, Any]:
+    if kind != "json_schema":
+        form = "regex" if kind == "regex" else "gbnf" if "::=" in value and "start:" not in value else "lark"
+        return {"format": form, "text": value}
+    try:
+        text = value if '"allOf"' in value else json.dumps(closed(json.loads(value)))
+    except RecursionError:
+        raise OptionError(f"The {kind} is nested too deeply. Use $ref for repeated parts.") from None
+    return {"format": kind, "text": text, "defaults": COMPACT_JSON}
+
+
+def _compiled_in_child(kind: str, request: dict[str, Any]) -> str:
+    command, given = [sys.executable, "-I", "-S", preflight.__file__], json.dumps(request | {"path": _import_path()})
+    try:
+        with _children:
+            child = subprocess.run(command, input=given.encode(), capture_output=True, timeout=_TIMEOUT, check=False)
+    except subprocess.TimeoutExpired:
+        raise _past_limit(kind, f"takes more than {_TIMEOUT} seconds") from None
+    if child.returncode or not child.stdout:
+        raise _past_limit(kind, _cause(child.returncode, child.stderr.decode(errors="replace")))
+    answer: dict[str, str] = json.loads(child.stdout)
+    if "unreadable" in answer:
+        raise OptionError(f"The {kind} cannot be read: {short_reason(answer['unreadable'])}")
+    if "invalid" in answer:
+        raise invalid(kind, answer["invalid"])
+    return answer["grammar"]
+
+
+def _import_path() -> list[str]:
+    return [str(folder) for folder in sys.path if folder]
+
+
+def _cause(status: int, said: str) -> str:
+    if -status == getattr(signal, "SIGXCPU", None):
+        return f"takes more than {preflight.CPU_SECONDS} seconds"
+    if "memory" in said.lower():
+        return f"takes more than {preflight.MEMORY_BYTES >> 30} GiB of memory"
+    if said.startswith("Exception in thread"):
+        return f"fails with {said.strip().splitlines()[-1]}"
+    return f"nests deeper than {preflight.STACK_BYTES >> 20} MiB of stack allow, some thousands of levels"
+
+
+def _past_limit(kind: str, cause: str) -> OptionError:
+    return OptionError(f"The {kind} is past a limit: compiling it {cause}. Use fewer rules, or nest them less.")

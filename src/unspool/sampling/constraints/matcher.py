@@ -1,14 +1,21 @@
 """A compiled grammar's state in one sequence, and the token mask that it gives."""
 
+import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from unspool._utils import threads
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import OptionError, SamplingError
 from unspool.sampling.candidates import Candidates
-from unspool.sampling.constraints.grammar import grammar_of
+from unspool.sampling.constraints.grammar import grammar_of, invalid, is_limit, short_reason
+from unspool.sampling.constraints.preflight import PARSER_LIMITS
+
+SECONDS_A_TOKEN = 0.25
+"""Of CPU time."""
 
 _VOCABULARIES: weakref.WeakKeyDictionary[Tokenizer, Any] = weakref.WeakKeyDictionary()
 
@@ -34,6 +41,7 @@ class Constraint:
         self.kind = kind
         self._matcher = matcher
         self._end = end
+        self._seconds = 0.0  # spent on the next token
 
     @classmethod
     def compile(cls, kind: str, value: Any, tokenizer: Tokenizer) -> "Constraint":
@@ -44,15 +52,17 @@ class Constraint:
             raise OptionError(f"{kind} needs a model with an end token, and this one has none.")
         if tokenizer not in _VOCABULARIES:
             _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
-        try:
-            grammar = grammar_of(kind, value)
-        except Exception as error:  # its GBNF reader raises plain exceptions
-            raise OptionError(f"The {kind} cannot be read: {error}") from None
-        matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0)
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        if matcher.is_error():
-            raise OptionError(f"The {kind} is invalid or cannot be met: {_reason(matcher)}")
+        grammar, limits = grammar_of(kind, value, tokenizer), llguidance.LLParserLimits(**PARSER_LIMITS)
+
+        def started() -> Any:
+            matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)
+            if not matcher.is_error():
+                matcher.compute_bitmask()
+            if matcher.is_error():
+                raise invalid(kind, matcher.get_error())
+            return matcher
+
+        matcher = threads.call_with_deep_stack(started)
         return cls(kind, matcher, tokenizer.eos_id)
 
     @property
@@ -65,27 +75,37 @@ class Constraint:
 
     def mask(self, candidates: Candidates, size: int, eog_ids: frozenset[int]) -> Candidates:
         """Keep what the grammar allows next. Any of `eog_ids` may come where it allows the end."""
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
+        bits = np.frombuffer(self._checked(self._matcher.compute_bitmask), np.uint8)
         allowed = np.unpackbits(bits, count=size, bitorder="little").view(bool)
         allowed[list(eog_ids)] = allowed[self._end]
         return candidates.keep(allowed if len(candidates) == size else allowed[candidates.ids])
 
     def forced(self) -> list[int]:
-        return list(self._matcher.compute_ff_tokens())
+        """It does not raise: a fault shows in the next mask."""
+        return list(self._timed(self._matcher.compute_ff_tokens))
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._check()
+        self._checked(self._matcher.consume_token, token)
+        self._seconds = 0.0
 
     def rewind(self, count: int) -> None:
-        self._matcher.rollback(count)
-        self._check()
+        self._checked(self._matcher.rollback, count)
 
-    def _check(self) -> None:
+    def _timed(self, method: Callable[..., Any], *arguments: int) -> Any:
+        started = time.thread_time()
+        result = method(*arguments)
+        self._seconds += time.thread_time() - started
+        return result
+
+    def _checked(self, method: Callable[..., Any], *arguments: int) -> Any:
+        result = self._timed(method, *arguments)
         if self._matcher.is_error():
-            raise SamplingError(f"The {self.kind} cannot be met from here: {_reason(self._matcher)}")
-
-
-def _reason(matcher: Any) -> str:
-    return str(matcher.get_error()).split("<state>")[0].strip()[:400]
+            reason = short_reason(self._matcher.get_error())
+            fault = "is past a limit on the work for one token" if is_limit(reason) else "cannot be met from here"
+            raise SamplingError(f"The {self.kind} {fault}: {reason}")
+        if self._seconds > SECONDS_A_TOKEN:
+            raise SamplingError(
+                f"The {self.kind} took more than {SECONDS_A_TOKEN} seconds for one token, which is the limit. "
+                "Rewrite it so that a text can be read in only one way."
+            )
+        return result

@@ -35,15 +35,18 @@ class Dialect:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """What it does unasked, in our keywords."""
     unsupported: Mapping[str, Any] = field(default_factory=dict)
-    """Its settings that no stage has, each with the value that turns it off."""
+    """Its settings that no stage has, each with the value that turns it off, or a tuple of such values."""
 
     def read(self, given: Mapping[str, Any], also: Mapping[str, str] | None = None) -> dict[str, Any]:
         """Our keywords for the tool's settings. `also` holds further names, which are only ever read."""
         lost = [
-            f"{name} = {given[name]!r:.40}" for name, off in self.unsupported.items() if given.get(name, off) != off
+            f"{name} = {given[name]!r:.40}"
+            for name, off in self.unsupported.items()
+            if name in given and given[name] not in (off if isinstance(off, tuple) else [off])
         ]
         warn(f"These {self.tool} settings are not part of a sampler, and were left out", lost)
-        names = [*self.names.items(), *(also or {}).items()]
+        plain = stage_options().keys() - self.names.values() - self.unsupported.keys()  # people mix in ours
+        names = [*same(*plain).items(), *self.names.items(), *(also or {}).items()]
         return {**self.defaults, **{ours: given[theirs] for ours, theirs in names if theirs in given}}
 
     def write(self, stages: StageList, also_lost: Iterable[str] = ()) -> dict[str, Any]:

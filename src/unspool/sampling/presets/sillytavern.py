@@ -16,8 +16,8 @@ _DIALECT = Dialect(
     | {"repeat_penalty": "rep_pen", "repeat_last_n": "rep_pen_range"}
     | {"frequency_penalty": "freq_pen", "presence_penalty": "presence_pen"},
     unsupported={
-        "smoothing_factor": 0, "skew": 0, "rep_pen_decay": 0, "encoder_rep_pen": 1, "guidance_scale": 1,
-        "penalty_alpha": 0, "banned_tokens": "", "logit_bias": [], "grammar_string": "",
+        "rep_pen_slope": (0, 1), "smoothing_factor": 0, "skew": 0, "rep_pen_decay": 0, "encoder_rep_pen": 1,
+        "guidance_scale": 1, "penalty_alpha": 0, "banned_tokens": "", "logit_bias": [], "grammar_string": "",
     },
 )  # fmt: skip
 _IN_CHAT_PRESETS = same("temperature", "frequency_penalty", "presence_penalty") | {

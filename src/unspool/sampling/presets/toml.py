@@ -5,7 +5,7 @@ from typing import Any
 
 from unspool._utils import files
 from unspool.errors import InputError, OptionError, suggest
-from unspool.sampling.stage import STAGES, Stage
+from unspool.sampling.stage import STAGES, Stage, is_built_in
 from unspool.sampling.stage_list import StageList
 
 FORMAT, VERSION = "unspool-sampler", 1
@@ -14,7 +14,12 @@ FORMAT, VERSION = "unspool-sampler", 1
 def describe(sampler: StageList) -> list[dict[str, Any]]:
     """The stages in order, as plain values."""
     for stage in sampler:
-        if type(stage).__name__ not in STAGES or not dataclasses.is_dataclass(stage):
+        registered = STAGES.get(type(stage).__name__)
+        if registered and is_built_in(registered) and registered is not type(stage):
+            raise OptionError(
+                f"Your stage {stage.name} has a built-in one's name, so a file cannot hold it. Rename it."
+            )
+        if registered is None or not dataclasses.is_dataclass(stage):
             raise OptionError(f"The stage {stage.name} is a function, which a file cannot hold. Make it a Stage class.")
     return [{"stage": type(stage).__name__, **_fields(stage)} for stage in sampler]
 

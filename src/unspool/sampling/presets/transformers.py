@@ -14,18 +14,20 @@ _DIALECT = Dialect(
     {"top_k": 50, "repeat_last_n": -1},
     {"num_beams": 1, "penalty_alpha": 0, "guidance_scale": 1, "top_h": 0, "bad_words_ids": []},
 )
+_SIGNS = ("do_sample", "transformers_version", "eos_token_id", "bos_token_id", "pad_token_id", "sequence_bias")
 
 
 def read(given: dict[str, Any]) -> StageList | None:
-    if not given.keys() & {"do_sample", "transformers_version", "eos_token_id", *_DIALECT.names.values()}:
+    if not given.keys() & {*_SIGNS, *_DIALECT.unsupported}:
         return None
     options = _DIALECT.read(given)
     try:
-        biases = options.pop("logit_bias", [])
-        options["logit_bias"] = [(tokens[0], bias) for tokens, bias in biases if len(tokens) == 1]
+        biases = given.get("sequence_bias", [])
+        single = [(tokens[0], bias) for tokens, bias in biases if len(tokens) == 1]
     except (TypeError, ValueError, KeyError):
         raise InputError("sequence_bias must be a list of [[token ids], bias].") from None
-    warn("Left out", ["sequence_bias over several tokens"] * (len(biases) > len(options["logit_bias"])))
+    warn("Left out", ["sequence_bias over several tokens"] * (len(biases) > len(single)))
+    options |= {"logit_bias": single} if "sequence_bias" in given else {}
     if not given.get("do_sample", "temperature" in given or "top_p" in given):
         options["temperature"] = 0
     return StageList.from_options("transformers", **options)

@@ -57,5 +57,8 @@ class LogitBias(Stage):
                     "Take ids from model.tokenize."
                 )
 
+    def warm_up(self, step: Step) -> None:
+        self._arrays  # noqa: B018 (it is cached)
+
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
         return candidates.add(*self._arrays)

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -29,30 +30,25 @@ def _penalizable(tokens: Ids, values: Ids, step: Step, penalize_all: bool) -> tu
     return tokens[fair], values[fair]
 
 
-def _seen(step: Step, last_n: int, penalize_all: bool) -> tuple[Ids, Ids]:
-    """The distinct recent tokens, and how often each came."""
-    tokens, counts = np.unique(step.recent(last_n), return_counts=True)
-    return _penalizable(tokens, counts, step, penalize_all)
+class _Penalty(Stage):
+    def _targets(self, step: Step) -> tuple[Ids, Ids]:
+        """The tokens to penalise, each with its count or the length of its repeat."""
+        raise NotImplementedError
+
+    def warm_up(self, step: Step) -> None:
+        self._targets(step)
 
 
-def _continuations(history: Ids, shortest: int, longest: int) -> tuple[Ids, Ids]:
-    """Each token that would extend a repeat of at least `shortest` tokens, and its longest one up to `longest`."""
-    lengths = np.zeros(len(history), np.int64)  # by the position that follows the earlier occurrence
-    alive = np.arange(1, len(history))
-    for back in range(1, min(longest, len(history) - 1) + 1):
-        alive = alive[alive >= back]
-        alive = alive[history[alive - back] == history[-back]]
-        if not len(alive):
-            break
-        lengths[alive] = back
-    found = (lengths >= shortest).nonzero()[0]
-    found = found[np.argsort(-lengths[found])]
-    tokens, first = np.unique(history[found], return_index=True)
-    return tokens, lengths[found[first]]
+class _CountPenalty(_Penalty):
+    last_n: int
+    penalize_all: bool
+
+    def _targets(self, step: Step) -> tuple[Ids, Ids]:
+        return _penalizable(*step.counts(self.last_n), step, self.penalize_all)
 
 
 @dataclass(frozen=True)
-class RepetitionPenalty(Stage):
+class RepetitionPenalty(_CountPenalty):
     """Divide the positive logits of recent tokens by `penalty`, and multiply the negative ones."""
 
     rank = 10
@@ -64,12 +60,12 @@ class RepetitionPenalty(Stage):
     penalize_all: bool = _penalize_all()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
-        tokens, _ = _seen(step, self.last_n, self.penalize_all)
+        tokens, _ = self._targets(step)
         return candidates.change(tokens, lambda old, _: np.where(old > 0, old / self.penalty, old * self.penalty))
 
 
 @dataclass(frozen=True)
-class FrequencyPenalty(Stage):
+class FrequencyPenalty(_CountPenalty):
     """Subtract `penalty` from a token's logit for each time it came recently."""
 
     rank = 11
@@ -81,12 +77,12 @@ class FrequencyPenalty(Stage):
     penalize_all: bool = _penalize_all()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
-        tokens, counts = _seen(step, self.last_n, self.penalize_all)
+        tokens, counts = self._targets(step)
         return candidates.add(tokens, -self.penalty * counts)
 
 
 @dataclass(frozen=True)
-class PresencePenalty(Stage):
+class PresencePenalty(_CountPenalty):
     """Subtract `penalty` from the logit of each token that came recently."""
 
     rank = 12
@@ -98,11 +94,11 @@ class PresencePenalty(Stage):
     penalize_all: bool = _penalize_all()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
-        return candidates.add(_seen(step, self.last_n, self.penalize_all)[0], -self.penalty)
+        return candidates.add(self._targets(step)[0], -self.penalty)
 
 
 @dataclass(frozen=True)
-class DRY(Stage):
+class DRY(_Penalty):
     """Don't repeat yourself: a token that would extend a repeat of n tokens loses multiplier * base^(n - allowed)."""
 
     rank = 13
@@ -123,29 +119,36 @@ class DRY(Stage):
     penalize_all: bool = _penalize_all()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
-        history = step.recent(self.last_n)
-        breakers = [breaker.encode() for breaker in self.breakers]
-        # Beyond this length the penalty is past all doubt, and would soon overflow.
-        longest = (
-            self.allowed_length + int(min(256, 60 / math.log(self.base))) if self.base > 1 else self.allowed_length
-        )
-        longest = _unbroken(history[-longest:], breakers, step)
-        tokens, lengths = _continuations(history, self.allowed_length, longest)
-        plain = [t >= 0 and not any(b in step.tokenizer.piece(t) for b in breakers) for t in tokens.tolist()]
-        tokens, lengths = _penalizable(tokens[plain], lengths[plain], step, self.penalize_all)
+        tokens, lengths = self._targets(step)
         return candidates.add(tokens, -self.multiplier * self.base ** (lengths - self.allowed_length))
 
+    @cached_property
+    def _encoded_breakers(self) -> tuple[bytes, ...]:
+        return tuple(breaker.encode() for breaker in self.breakers)
 
-def _unbroken(tail: Ids, breakers: list[bytes], step: Step) -> int:
+    def _targets(self, step: Step) -> tuple[Ids, Ids]:
+        # Beyond this length the penalty is past all doubt, and would soon overflow.
+        longest = self.allowed_length + (int(min(256, 60 / math.log(self.base))) if self.base > 1 else 0)
+        tokens, lengths = step.repeats(self.allowed_length, longest, self.last_n)
+        if not len(tokens):
+            return tokens, lengths
+        lengths = np.minimum(lengths, _unbroken(step.recent(int(lengths.max())), self._encoded_breakers, step))
+        plain = (lengths >= self.allowed_length) & ~step.structure.contain(tokens, self._encoded_breakers)
+        return _penalizable(tokens[plain], lengths[plain], step, self.penalize_all)
+
+
+def _unbroken(tail: Ids, breakers: tuple[bytes, ...], step: Step) -> int:
     """How many of the last tokens come after the last breaker."""
     pieces = [step.tokenizer.piece(token) if token >= 0 else b"" for token in tail.tolist()]
     text = b"".join(pieces)
     free = len(text) - max((text.rfind(breaker) + len(breaker) for breaker in breakers if breaker in text), default=0)
+    if free == len(text):
+        return len(tail)
     return int(np.searchsorted(np.cumsum([len(piece) for piece in reversed(pieces)]), free, side="right"))
 
 
 @dataclass(frozen=True)
-class NoRepeatNGram(Stage):
+class NoRepeatNGram(_Penalty):
     """Ban each token that would complete a run of `size` tokens that has come before."""
 
     rank = 1
@@ -156,5 +159,7 @@ class NoRepeatNGram(Stage):
     penalize_all: bool = _penalize_all()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
-        tokens, lengths = _continuations(step.history, self.size - 1, self.size - 1)
-        return candidates.without(_penalizable(tokens, lengths, step, self.penalize_all)[0])
+        return candidates.without(self._targets(step)[0])
+
+    def _targets(self, step: Step) -> tuple[Ids, Ids]:
+        return _penalizable(*step.repeats(self.size - 1, self.size - 1), step, self.penalize_all)

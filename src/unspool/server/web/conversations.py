@@ -1,6 +1,7 @@
 """The conversations that the page has open, and their form as JSON."""
 
 import threading
+import weakref
 from collections import OrderedDict
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from unspool.chat.room.cast import Character
 from unspool.chat.room.room import Room
 from unspool.chat.storage.store import Store
 from unspool.server import limits
+from unspool.server.accounts import cache_scope
 from unspool.server.body import Body
 from unspool.server.service import Service
 
@@ -35,21 +37,29 @@ class TurnBody(Body):
     cast: list[CharacterBody] | None = Field(None, max_length=limits.CHOICES)
     order: str = "random"
 
+    def check_size(self) -> None:
+        size = len(self.text) + len(self.system) + sum(len(person.description) for person in self.cast or ())
+        limits.at_most(size, limits.TEXT_CHARACTERS, "text", "characters together with the system prompt and the cast")
+
 
 class OpenConversations:
-    """The conversations that are open, which keep their KV caches."""
+    """One account's open conversations, which keep their KV caches."""
 
-    def __init__(self, service: Service, store: Store) -> None:
-        self._model, self._store = service.model, store
+    def __init__(self, service: Service, store: Store, account: str) -> None:
+        self.store = store
+        self._model, self._scope = service.model, cache_scope(account)
+        self._opening: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._open: OrderedDict[int, Chat | Room] = OrderedDict()
 
     def get(self, id: int) -> Chat | Room:
         with self._lock:
+            opening = self._opening.setdefault(id, threading.Lock())
+        with opening:  # one for each, since a conversation may be waiting for the store
             conversation = self._open.get(id)
             if conversation is None or not conversation.is_current:  # a terminal may have written to it
-                conversation = self._model.resume(self._store, id)
-        return self.keep(conversation)
+                conversation = self._model.resume(self.store, id, **self._scope)
+            return self.keep(conversation)
 
     def keep(self, conversation: Chat | Room) -> Chat | Room:
         id = conversation.id  # may wait for the store
@@ -62,15 +72,17 @@ class OpenConversations:
         return conversation
 
     def for_turn(self, turn: TurnBody) -> Chat | Room:
+        turn.check_size()
         if turn.id != _NEW:
             return self.get(turn.id)
         if turn.cast is None:
-            return self._model.chat(turn.system or None, recall=True, store=self._store)
+            return self._model.chat(turn.system or None, recall=True, store=self.store, **self._scope)
         cast = [Character(person.name, person.description) for person in turn.cast]
-        return self._model.room(cast, order=turn.order, scenario=turn.system, recall=True, store=self._store)
+        own = {"order": turn.order, "scenario": turn.system, **self._scope}
+        return self._model.room(cast, recall=True, store=self.store, **own)
 
     def remove(self, id: int) -> None:
-        self._store.remove(id)
+        self.store.remove(id)
         with self._lock:
             self._open.pop(id, None)
 

@@ -1,12 +1,14 @@
 """The routes behind the web page. Unlike OpenAI's, they keep conversations: in the store that the terminal uses."""
 
 import dataclasses
+from collections.abc import Mapping
 
 from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from unspool.chat.storage.store import Store
 from unspool.server import fields
+from unspool.server.accounts import account_of
 from unspool.server.body import read_body
 from unspool.server.errors import Json
 from unspool.server.response import GenerationResponse
@@ -18,8 +20,12 @@ from unspool.server.web.turns import PageTurn
 _ALTERNATIVES = 8
 
 
-def router(service: Service, store: Store) -> APIRouter:
-    routes, conversations = APIRouter(prefix="/page", include_in_schema=False), OpenConversations(service, store)
+def router(service: Service, stores: Mapping[str, Store]) -> APIRouter:
+    routes = APIRouter(prefix="/page", include_in_schema=False)
+    by_account = {account: OpenConversations(service, store, account) for account, store in stores.items()}
+
+    def conversations(request: Request) -> OpenConversations:
+        return by_account[account_of(request)]
 
     @routes.get("/setup")
     def setup() -> Response:
@@ -31,33 +37,33 @@ def router(service: Service, store: Store) -> APIRouter:
         return Json({"model": model.name, "context": model.context, "controls": controls(model), "presets": presets})
 
     @routes.get("/chats")
-    def chats() -> Response:
-        return Json([dataclasses.asdict(summary) for summary in store.summaries()])
+    def chats(request: Request) -> Response:
+        return Json([dataclasses.asdict(summary) for summary in conversations(request).store.summaries()])
 
     @routes.get("/chats/{id}")
-    def chat(id: int) -> Response:
-        conversation = conversations.get(id)
+    def chat(request: Request, id: int) -> Response:
+        conversation = conversations(request).get(id)
         conversation.fit()
         return Json(describe(conversation))
 
     @routes.delete("/chats/{id}")
-    def remove(id: int) -> Response:
-        conversations.remove(id)
+    def remove(request: Request, id: int) -> Response:
+        conversations(request).remove(id)
         return Json({})
 
     @routes.post("/prepare")
     async def prepare(request: Request) -> Response:
         turn = await read_body(request, TurnBody)
-        await run_in_threadpool(lambda: conversations.for_turn(turn).prepare(turn.text))
+        await run_in_threadpool(lambda: conversations(request).for_turn(turn).prepare(turn.text))
         return Json({})
 
     @routes.post("/turn")
     async def take_turn(request: Request) -> Response:
         turn = await read_body(request, TurnBody)
-        options, ignored = fields.options_of(turn.options, service.presets, turn.preset)
+        options, ignored = fields.options_of(turn.options, service.presets, turn.preset, account_of(request))
         options["logprobs"] = _ALTERNATIVES if turn.odds else None
 
-        page_turn = PageTurn(conversations, turn, options)
+        page_turn = PageTurn(conversations(request), turn, options)
         return GenerationResponse(service, page_turn, page_turn, stream=True, ignored=ignored)
 
     return routes

@@ -36,8 +36,8 @@ class PageTurn(ResponseEncoder):
     def first_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
         return [{"id": self._id, "speaker": reply.speaker} for reply in replies]
 
-    def chunks(self, index: int, event: Event) -> Iterator[Chunk]:
-        match event:
+    def chunks(self, reply: int, choice: int, event: Event) -> Iterator[Chunk]:
+        match None if choice else event:
             case TextDelta(text, logprobs):
                 yield {"text": text, "reasoning": "", "odds": list(map(_token, logprobs))}
             case ReasoningDelta(text):

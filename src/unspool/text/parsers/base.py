@@ -6,7 +6,7 @@ import string
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from unspool.text.detokenizer import PhraseMatcher
+from unspool.text.phrases import partial_match
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ToolCallParser:
         self.calls: list[dict[str, Any]] = []
         """In OpenAI's form. If the reply is cut short, so are the last one's arguments."""
         self._form = form
-        self._opening = PhraseMatcher([form.opening or form.before_name])
+        self._opening = form.opening or form.before_name
         self._head = re.compile(rf"{re.escape(form.before_name)}([\w.-]+){re.escape(form.before_arguments)}")
         self._held = ""
         self._has_text = self._calling = False
@@ -66,11 +66,11 @@ class ToolCallParser:
 
     def _text(self, last: bool) -> str:
         held = self._held
-        start = self._opening.find(held)
-        if not self._form.opening and (self._has_text or not (start == 0 or self._opening.opening(held) == 0)):
+        start = held.index(self._opening) if self._opening in held else None
+        if not self._form.opening and (self._has_text or not (start == 0 or partial_match(held, self._opening) == 0)):
             start, safe = None, len(held)
         else:
-            safe = len(held) if last else len(held[: self._opening.opening(held)].rstrip())
+            safe = len(held) if last else len(held[: partial_match(held, self._opening)].rstrip())
         self._calling = start is not None
         shown = held[:safe] if start is None else held[:start].rstrip()
         self._held = held[safe:] if start is None else held[start + len(self._form.opening) :]

@@ -16,7 +16,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "web_search_options": (), "store": (False,), "moderation": (), "best_of": (0, 1),
 }  # fmt: skip
 _HARMLESS = {
-    "user", "metadata", "service_tier", "safety_identifier", "prediction", "prompt_cache_key", "prompt_cache_options",
+    "user", "metadata", "service_tier", "safety_identifier", "prediction", "prompt_cache_options",
     "prompt_cache_retention",
 }  # fmt: skip
 _DEFAULT_COMPLETION_TOKENS = 16
@@ -58,15 +58,15 @@ class ChatCompletion(Generating):
     template_options: dict[str, Any] | None = None
 
 
-def chat_request(body: ChatCompletion, service: Service) -> tuple[ChatRequest, list[str]]:
+def chat_request(body: ChatCompletion, service: Service, account: str) -> tuple[ChatRequest, list[str]]:
     """The request, and the fields that were ignored."""
-    options, ignored = _options(body, _chat_options(body), service)
+    options, ignored = fields.options_of(_chat_options(body), service.presets, body.preset, account)
     options["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
     return ChatRequest(body.messages, options, _tools(body), _template_options(body)), ignored
 
 
-def text_request(body: Completion, service: Service) -> tuple[TextRequest, list[str]]:
-    options, ignored = _options(body, _supported(body), service)
+def text_request(body: Completion, service: Service, account: str) -> tuple[TextRequest, list[str]]:
+    options, ignored = fields.options_of(_supported(body), service.presets, body.preset, account)
     if body.prompt is None:
         raise APIError("prompt is missing. Give text, token ids, or a list of either.", "prompt")
     several = isinstance(body.prompt, list) and any(not isinstance(prompt, int) for prompt in body.prompt[:1])
@@ -77,13 +77,6 @@ def text_request(body: Completion, service: Service) -> tuple[TextRequest, list[
     if "max_tokens" not in service.model.client.defaults:
         options.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
     return TextRequest(prompts, options | {"logprobs": body.logprobs}), ignored
-
-
-def _options(body: Generating, given: dict[str, Any], service: Service) -> tuple[dict[str, Any], list[str]]:
-    options, ignored = fields.options_of(given, service.presets, body.preset)
-    if body.stream and options.get("beams", 1) > 1 and options.get("n", 1) > 1:
-        raise APIError("Only the best beam can be streamed. Leave out stream or n.", "n")
-    return options, ignored
 
 
 def _supported(body: Generating) -> dict[str, Any]:

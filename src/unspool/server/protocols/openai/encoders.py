@@ -28,8 +28,8 @@ class _Encoder(ResponseEncoder, ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, body: Generating, model: Model, num_prompts: int = 1) -> None:
-        self._model, self._num_prompts = model, num_prompts
+    def __init__(self, body: Generating, model: Model, choices_each: int) -> None:
+        self._model, self._choices_each = model, choices_each
         self._with_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._head = {
             "id": self.id_prefix + secrets.token_hex(12),
@@ -54,16 +54,18 @@ class _Encoder(ResponseEncoder, ABC):
                 **self._choice(at, one),
                 "finish_reason": _finish_reason(one.finish_reason, called=bool(one.tool_calls)),
             }
-            for at, one in enumerate(choice for reply in replies for choice in reply.choices)
+            for number, reply in enumerate(replies)
+            for at, one in enumerate(reply.choices, number * self._choices_each)
         ]
         return {**self._head, "object": self.whole_object, "choices": choices, "usage": self._usage(replies)}
 
     def first_chunks(self, replies: Sequence[Reply]) -> Iterator[Chunk]:
-        for index in range(len(replies)):
+        for index in range(len(replies) * self._choices_each):
             if opening := self._opening(index):
                 yield self._chunk({"index": index, **opening, "finish_reason": None})
 
-    def chunks(self, index: int, event: Event) -> Iterator[Chunk]:
+    def chunks(self, reply: int, choice: int, event: Event) -> Iterator[Chunk]:
+        index = reply * self._choices_each + choice
         if isinstance(event, ToolCallStart):
             self._called.add(index)
         if not isinstance(event, Usage):
@@ -79,14 +81,13 @@ class _Encoder(ResponseEncoder, ABC):
 
     def _usage(self, replies: Sequence[Reply]) -> dict[str, Any]:
         usages = [reply.usage for reply in replies]
-        firsts = usages[:: len(usages) // self._num_prompts]  # a prompt counts once, however many choices it has
-        prompt, completion = sum(u.prompt_tokens for u in firsts), sum(u.completion_tokens for u in usages)
+        prompt, completion = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in firsts)},
-            "dropped_tokens": sum(usage.dropped_tokens for usage in firsts),
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+            "dropped_tokens": sum(usage.dropped_tokens for usage in usages),
         }
 
 
@@ -131,7 +132,7 @@ class TextEncoder(_Encoder):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, body: Completion, model: Model, prompts: list[str], choices_each: int) -> None:
-        super().__init__(body, model, len(prompts))
+        super().__init__(body, model, choices_each)
         by_choice = [prompt for prompt in prompts for _ in range(choices_each)]
         self._echoes = by_choice if body.echo else [""] * len(by_choice)
         self._offsets = list(map(len, by_choice))

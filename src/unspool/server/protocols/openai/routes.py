@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from unspool.errors import InputError
+from unspool.server.accounts import account_of
 from unspool.server.body import read_body
 from unspool.server.errors import Json, api_error
 from unspool.server.fields import documented
@@ -21,19 +22,20 @@ def router(service: Service) -> APIRouter:
     async def chat_completions(http: Request) -> Response:
         """Reply to a history of any length."""
         body = await read_body(http, ChatCompletion)
-        request, ignored = chat_request(body, service)
-        return GenerationResponse(service, request, ChatEncoder(body, model), stream=bool(body.stream), ignored=ignored)
+        request, ignored = await run_in_threadpool(chat_request, body, service, account_of(http))
+        encoder = ChatEncoder(body, model, service.num_choices(request.options))
+        return GenerationResponse(service, request, encoder, stream=bool(body.stream), ignored=ignored)
 
     @routes.post("/v1/completions", openapi_extra=documented(Completion, options=True))
     async def completions(http: Request) -> Response:
         """Continue text or token ids."""
         body = await read_body(http, Completion)
-        request, ignored = text_request(body, service)
+        request, ignored = await run_in_threadpool(text_request, body, service, account_of(http))
         try:
             texts = [p if isinstance(p, str) else await run_in_threadpool(model.detokenize, p) for p in request.prompts]
         except InputError as error:
             raise api_error(error, "prompt") from None
-        encoder = TextEncoder(body, model, texts, request.options.get("n", 1))
+        encoder = TextEncoder(body, model, texts, service.num_choices(request.options))
         return GenerationResponse(service, request, encoder, stream=bool(body.stream), ignored=ignored)
 
     @routes.get("/v1/models")

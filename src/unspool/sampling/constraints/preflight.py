@@ -1,0 +1,68 @@
+"""A script that compiles one grammar under limits, in a child process, before the real one does.
+
+A few kilobytes can make llguidance overflow its stack or take gigabytes, and no count of rules foretells it. This file
+imports nothing of Unspool's, so that it starts quickly. It reads a request as JSON, and writes the grammar or an error.
+"""
+
+import json
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+CPU_SECONDS = 3
+MEMORY_BYTES = 2**30
+STACK_BYTES = 2**25
+PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 2**14, "verbose_errors": False}
+"""An object takes four items for each optional property."""
+
+
+class _Bytes:
+    """A vocabulary of single bytes, and the special tokens that the grammar may name."""
+
+    eos_token_id, bos_token_id = 256, None
+
+    def __init__(self, special: list[str], size: int) -> None:
+        self.tokens = [*(bytes([byte]) for byte in range(256)), b"<end>", *(text.encode() for text in special)]
+        self.special_token_ids = list(range(256, len(self.tokens)))
+        self.tokens += [b""] * (size - len(self.tokens))  # since a grammar may name any token by its id
+
+    def __call__(self, text: str | bytes) -> list[int]:
+        return list(text.encode() if isinstance(text, str) else text)
+
+
+def _compile(request: dict[str, Any]) -> dict[str, str]:
+    import llguidance
+
+    try:
+        if request["format"] == "json_schema":
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(request["text"], defaults=request["defaults"])
+        else:
+            grammar = llguidance.grammar_from(request["format"], request["text"])
+    except Exception as error:  # its GBNF reader raises plain exceptions
+        return {"unreadable": str(error) or "it is too large"}
+    vocabulary = _Bytes(request["special"], request["vocabulary_size"] if "<[" in grammar else 0)
+    tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), slices=[])
+    matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(**PARSER_LIMITS))
+    if matcher.is_error():
+        return {"invalid": matcher.get_error()}
+    matcher.compute_bitmask()
+    return {"grammar": grammar}
+
+
+def _main() -> None:
+    request = json.load(sys.stdin.buffer)
+    sys.path[:] = request["path"]
+    with suppress(ImportError):  # Windows has only the caller's timeout
+        import resource
+
+        limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: CPU_SECONDS, resource.RLIMIT_AS: MEMORY_BYTES}
+        for kind, most in limits.items():
+            with suppress(ValueError, OSError):  # it is lower already
+                resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+    threading.stack_size(STACK_BYTES)
+    threading.Thread(target=lambda: json.dump(_compile(request), sys.stdout)).start()
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+import unspool
+from unspool.tuning.cases import Case, read_cases
+
+HI = [{"role": "user", "content": "Hi"}]
+YO = {"role": "assistant", "content": "Yo"}
+
+
+@pytest.mark.parametrize(
+    ("given", "case"),
+    [
+        ({"messages": [*HI, YO]}, Case(None, HI, ("Yo",))),
+        ({"messages": [*HI, YO], "reference": "Ho"}, Case(None, [*HI, YO], ("Ho",))),
+        ({"prompt": "Hi", "completion": "Yo"}, Case("Hi", None, ("Yo",))),
+        ({"prompt": "Hi", "reference": "Yo", "output": "of another run"}, Case("Hi", None, ("Yo",))),
+        ({"prompt": "Hi", "response": {"status": 200}}, Case("Hi", None, ())),
+        ({"instruction": "Add", "input": "1 2", "output": "3"}, Case(None, [{"role": "user", "content": "Add\n\n1 2"}], ("3",))),
+        ({"instruction": "Hi", "input": "", "output": 0}, Case(None, HI, ("0",))),
+        ({"input": HI, "ideal": ["Yo", "Ho"]}, Case(None, HI, ("Yo", "Ho"))),
+        ({"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Yo"}]}, Case(None, HI, ("Yo",))),
+        ("question,answer\nHi,Yo\n", Case(None, HI, ("Yo",))),
+        ("My quiz\n\nQuestion;Answer 1;Answer 2\nHi;Yo;Ho\n;;\n", Case(None, HI, ("Yo", "Ho"))),
+    ],
+)  # fmt: skip
+def test_cases_as_data_sets_hold_them(given, case, tmp_path):
+    (tmp_path / "cases").write_text(given if isinstance(given, str) else json.dumps(given))
+    assert read_cases(tmp_path / "cases") == [case]
+
+
+def test_a_case_that_asks_nothing_says_what_it_needs():
+    with pytest.raises(unspool.InputError, match=r"Case 1: .* an instruction or a question"):
+        read_cases([{"answer": "Yo"}])
