@@ -21,6 +21,7 @@ GROUPS = (
     "tuner",
     "serving",
     "scale",
+    "isolation",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the tables of docs/performance.md.")

@@ -57,8 +57,8 @@ def python_server(setup):
     )
 
 
-def unspool_server(setup):
-    sizes = ["--context", setup.context, "--threads", setup.threads]
+def unspool_server(setup, *flags):
+    sizes = ["--context", setup.context, "--threads", setup.threads, *flags]
     return _server([sys.executable, "-m", "unspool", "serve", "--model", setup.path, "--no-save", *sizes])
 
 

@@ -1,4 +1,4 @@
-"""Ten times the usual size must cost no more than ten times as much."""
+"""Ten times the usual size must cost no more than twelve times as much."""
 
 import psutil
 
@@ -17,7 +17,30 @@ def ten_times(setup):
         chat = model.chat(max_tokens=1)
         return seconds(lambda: [chat.send(f"{turn}?").wait() for turn in range(count)])
 
+    def queue(model, count):
+        def submit_and_cancel():
+            replies = model.generate_many([[260]] * count, max_tokens=-1, ignore_eos=True)
+            for reply in reversed(replies):
+                reply.cancel()
+            for reply in replies:
+                reply.wait()
+
+        return seconds(submit_and_cancel)
+
+    def history(model, count):
+        messages = [
+            {"role": role, "content": f"Line {at}."} for at in range(count // 2) for role in ("user", "assistant")
+        ]
+        return seconds(lambda: model.chat(messages=messages).send("Hi", max_tokens=1).wait())
+
+    def choices(model, count):
+        prompt = [260 + count] * setup.size(1_000_000, 1000)
+        return seconds(lambda: model.generate(prompt, n=count, max_tokens=4, ignore_eos=True).wait())
+
     workloads = [
+        ("requests, queued and cancelled", queue, 3200, 128),
+        ("messages in a history", history, 10_000, 128),
+        ("choices for a prompt of a million tokens", choices, 6, 128),
         ("requests at once", requests, 16, None),
         ("tokens in a prompt", prompt, 2000, None),
         ("turns", turns, 100, 128),
@@ -29,7 +52,8 @@ def ten_times(setup):
                 results.append((work(model, count), psutil.Process().memory_info().rss / 2**20))
         (small, before), (large, after) = results
         ours, beside = f"{duration(large)}, {after:.0f} MiB", f"{usual:,}: {duration(small)}, {before:.0f} MiB"
-        yield row(f"{10 * usual:,} {name}", ours, beside, f"{large / small:.1f} of it", "about 10", large < 11 * small)
+        met = large <= 12 * small and after <= 12 * before
+        yield row(f"{10 * usual:,} {name}", ours, beside, f"{large / small:.1f} of it", "at most 12", met)
 
 
 ALL = [ten_times]

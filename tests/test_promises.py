@@ -88,6 +88,7 @@ def test_links_lead_somewhere(page):
 def test_the_benchmarks_run(fetched):
     fetched()
     groups = ["kernels", "streams.beside_llama", "turns", "window", "sampling", "conversations", "scale"]
+    groups += ["isolation.costly_stages", "isolation.trimmed_histories", "isolation.behind_endless_replies"]
     table = subprocess.run(
         [sys.executable, "-m", "benchmarks", "--quick", *groups],
         cwd=reference.ROOT,

@@ -33,9 +33,7 @@ def read_records(text: str, name: str, columns: Collection[str]) -> list[Record]
 
 
 def _no_header(name: str, columns: Collection[str]) -> InputError:
-    return InputError(
-        f"{name} is not JSON, and has no header with {' or '.join(columns)}. Add one."
-    )
+    return InputError(f"{name} is not JSON, and has no header with {' or '.join(columns)}. Add one.")
 
 
 def _unfenced(text: str) -> str:

@@ -42,7 +42,8 @@ class KVCacheManager:
             related = slot.scope.is_related(scope)
             usable = len(slot.tokens) if related and not exact else slot.num_exact if related or not isolated else 0
             length = min(common_prefix(slot.tokens, tokens), usable, limit)
-            saving = (length - _SWAP_IN_COST * (slot.id is None), self._may_take(slot, length, scope))
+            cost = _SWAP_IN_COST * (slot.id is None and not isolated)  # recomputing would round otherwise
+            saving = (length - cost, self._may_take(slot, length, scope))
             if length and saving >= best_saving:
                 best, best_saving = PrefixMatch(slot, length), saving
         return best
