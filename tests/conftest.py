@@ -33,6 +33,7 @@ def _own_home(model_home):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("UNSPOOL_HOME", str(model_home))
         patch.delenv("UNSPOOL_MODEL", raising=False)
+        patch.setenv("UNSPOOL_EMBEDDER", "none")  # a test that wants one names it
         yield
 
 

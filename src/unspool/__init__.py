@@ -25,10 +25,12 @@ if TYPE_CHECKING:
     from unspool.chat.room.cast import Character
     from unspool.chat.room.room import Room
     from unspool.chat.storage.store import Store
+    from unspool.embedding.loading import load_embedder, load_reranker
+    from unspool.embedding.models import Embedder, Reranker
     from unspool.engine.jobs.branch import Choice
-    from unspool.frontend.events import Usage
+    from unspool.frontend.events import Timings, Usage
     from unspool.frontend.keywords import GenerateOptions, LoadOptions
-    from unspool.frontend.reply import Reply
+    from unspool.frontend.reply import Reply, Source
     from unspool.sampling import Sampler
 
 __version__ = "0.1.0"
@@ -46,7 +48,13 @@ _LAZY = {
     "Reply": "frontend.reply",
     "Sampler": "sampling",
     "Usage": "frontend.events",
+    "Timings": "frontend.events",
+    "Source": "frontend.reply",
     "load": "api.loading",
+    "load_embedder": "embedding.loading",
+    "load_reranker": "embedding.loading",
+    "Embedder": "embedding.models",
+    "Reranker": "embedding.models",
 }
 
 __all__ = [
@@ -55,6 +63,7 @@ __all__ = [
     "Chat",
     "Choice",
     "ContextOverflow",
+    "Embedder",
     "GenerateOptions",
     "InputError",
     "LoadOptions",
@@ -63,17 +72,22 @@ __all__ = [
     "ModelError",
     "OptionError",
     "Reply",
+    "Reranker",
     "Room",
     "Sampler",
     "SamplingError",
+    "Source",
     "StorageError",
     "Store",
     "TemplateError",
+    "Timings",
     "UnspoolError",
     "UnspoolWarning",
     "Usage",
     "events",
     "load",
+    "load_embedder",
+    "load_reranker",
     "sampling",
 ]
 

@@ -17,9 +17,28 @@ _HEAD = """# API reference
 
 The keywords behind `**options` and the built-in stages are in [Options](options.md). This page is written from the
 docstrings by `python -m tests.reference`."""
-_FOR_INTERNAL_USE = {"attach", "greet", "label", "write", "write_plain_files", "output", "client"}
+_FOR_INTERNAL_USE = {
+    "ran_out_of_steps",
+    "write_vectors",
+    "read_vectors",
+    "attach",
+    "greet",
+    "label",
+    "write",
+    "write_plain_files",
+    "output",
+    "client",
+}
 _COROUTINE_METHODS = {"Reply.send", "Reply.throw", "Reply.close"}
-_MADE_BY_UNSPOOL = (unspool.Model, unspool.Chat, unspool.Room, unspool.Reply, sampling.Step)
+_MADE_BY_UNSPOOL = (
+    unspool.Model,
+    unspool.Chat,
+    unspool.Room,
+    unspool.Reply,
+    unspool.Embedder,
+    unspool.Reranker,
+    sampling.Step,
+)
 
 
 @functools.cache

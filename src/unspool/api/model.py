@@ -1,19 +1,21 @@
 """`Model`: a loaded model, with its engine."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack
 
 from unspool._utils.files import StrPath
+from unspool._utils.strings import checked_text
 from unspool.backends.base import Backend, Info
 from unspool.chat.chat import Chat
-from unspool.chat.message import Message, checked_text, parse_messages
+from unspool.chat.message import Message, parse_messages
 from unspool.chat.room.cast import parse_cast, read_cast
 from unspool.chat.room.room import Order, Room, saved_arguments
 from unspool.chat.storage import saved
 from unspool.chat.storage.journal import Journal
 from unspool.chat.storage.store import Store
+from unspool.embedding.models import Embedder
 from unspool.engine.core import EngineCore, Stats
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
@@ -24,6 +26,10 @@ from unspool.frontend.raw_prompts import RawPrompts
 from unspool.frontend.reply import Reply
 
 Text = str | Iterable[int]
+Tool = Mapping[str, Any] | Callable[..., Any]
+EmbedderOption = Embedder | StrPath | None
+
+_OVERRIDDEN = ("template_options", "recall", "embedder", "summarize", "tools")
 
 
 class RoomOptions(GenerateOptions, total=False):
@@ -39,6 +45,9 @@ class ReopenOptions(RoomOptions, total=False):
 
     template_options: Mapping[str, Any]
     recall: bool | int
+    embedder: EmbedderOption
+    summarize: bool
+    tools: Iterable[Tool]
 
 
 class LoadChatOptions(ReopenOptions, total=False):
@@ -132,7 +141,7 @@ class Model:
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
         """The log-probability of each token of `text`, of any length, when it follows `after`."""
         client = self.client
-        options = client.options({"overflow": "slide", "exact": exact})
+        options = client.options({"overflow": "slide", "exact": exact, "prefill": ""})
         prompt = client.raw_prompt(after, options)
         lead = after if isinstance(after, str) else client.tokenizer.decode(prompt.tokens[-8:])
         tokens = client.tokenizer.encode(text, lead) if isinstance(text, str) else token_ids(text, client.tokenizer)
@@ -144,15 +153,19 @@ class Model:
         *,
         messages: Iterable[Mapping[str, Any]] | None = None,
         template_options: Mapping[str, Any] | None = None,
-        tools: Iterable[Mapping[str, Any]] | None = None,
+        tools: Iterable[Tool] | None = None,
         recall: bool | int = False,
+        embedder: EmbedderOption = "default",
+        summarize: bool = False,
         store: Store | None = None,
         **options: Unpack[GenerateOptions],
     ) -> Chat:
         """Start a conversation, or go on from `messages`. `options` become its defaults.
 
         With `recall`, turns that left the window come back when a message bears on them; a number is their
-        budget in tokens. With a `store`, each message is kept there as it ends. `tools` are in OpenAI's form.
+        budget in tokens. They, and passages of documents, are found by words and by `embedder`, which is None for
+        words alone. With `summarize`, the model keeps a summary of what has left. With a `store`, each message is
+        kept there as it ends. `tools` are Python functions, or in OpenAI's form.
         """
         if isinstance(system, list):
             raise InputError("The first argument of chat is the system prompt. Pass a history as messages=.")
@@ -160,9 +173,10 @@ class Model:
         if system is not None:  # takes the place of the history's own
             rest = history[1:] if history and history[0].role == "system" else history
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
-        settings = {"template_options": template_options or {}, "recall": recall, **({"tools": tools} if tools else {})}
+        settings: dict[str, Any] = {"template_options": template_options or {}, "recall": recall, "tools": tools}
+        settings |= {"embedder": embedder, **({"summarize": True} if summarize else {})}
         chat = Chat(self.client, history, settings, request_options.checked(options))
-        return chat.attach(self._journal(store), resumed=False)
+        return chat.attach(self._journal(store), check_embedder=True)
 
     def room(
         self,
@@ -170,6 +184,8 @@ class Model:
         *,
         template_options: Mapping[str, Any] | None = None,
         recall: bool | int | None = None,
+        embedder: EmbedderOption = "default",
+        summarize: bool = False,
         store: Store | None = None,
         **options: Unpack[RoomOptions],
     ) -> Room:
@@ -185,12 +201,16 @@ class Model:
         cast = parse_cast(characters)
         settings = {"template_options": from_file.pop("template_options", {}), "recall": from_file.pop("recall", False)}
         settings |= request_options.canonical({"template_options": template_options, "recall": recall})
+        settings |= {
+            "embedder": embedder,
+            **({"summarize": True} if from_file.pop("summarize", False) or summarize else {}),
+        }
         own = {
             key: layer.pop(key) for layer in (from_file, given) for key in ("order", "user", "scenario") if key in layer
         }
         defaults = request_options.over(request_options.checked(from_file), request_options.checked(given))
         room = Room(self.client, cast, [], settings, defaults, **own)
-        room.attach(self._journal(store), resumed=False)
+        room.attach(self._journal(store), check_embedder=True)
         room.greet()
         return room
 
@@ -213,21 +233,22 @@ class Model:
     ) -> Chat | Room:
         """Go on with a stored chat or room."""
         summary, found = store.read(id)
-        journal = Journal(store, self.name, id, summary.revision, len(found.messages))
+        journal = Journal(store, self.name, id, summary.revision, len(found.messages), documents=found.documents)
         return self._reopen(found, journal if keep_storing else None, dict(options))
 
     def _journal(self, store: Store | None) -> Journal | None:
         return None if store is None else Journal(store, self.name)
 
     def _reopen(self, found: saved.SavedChat, journal: Journal | None, options: dict[str, Any]) -> Chat | Room:
-        settings = found.settings | {key: options.pop(key) for key in ("template_options", "recall") if key in options}
+        is_named = "embedder" in options
+        settings = found.settings | {key: options.pop(key) for key in _OVERRIDDEN if key in options}
         journal = self._journal(options.pop("store", None)) or journal
         own = {key: options.pop(key) for key in ("order", "user", "scenario") if key in options and "room" in settings}
         defaults = request_options.over(
             saved.checked_options(settings.pop("options", {})), request_options.checked(options)
         )
         if "room" not in settings:
-            return Chat(self.client, found.messages, settings, defaults).attach(journal, resumed=True)
+            return Chat(self.client, found.messages, settings, defaults).attach(journal, found, check_embedder=is_named)
         cast, arguments = saved_arguments(settings.pop("room"))
         room = Room(self.client, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
-        return room.attach(journal, resumed=True)
+        return room.attach(journal, found, check_embedder=is_named)

@@ -1,17 +1,28 @@
 """A conversation with one assistant, of any length."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from array import array
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Unpack
 
+from unspool._utils.awaiting import blocking_runner
+from unspool._utils.files import StrPath
+from unspool._utils.strings import checked_text
+from unspool.chat import whole_history
 from unspool.chat.conversation import Conversation, Preparation
-from unspool.chat.message import Message, checked_text, parse_images
+from unspool.chat.documents.readers import read_documents
+from unspool.chat.memory.excerpts import Attachments
+from unspool.chat.message import Message, parse_images
 from unspool.chat.planning import Perspective, TurnRequest
 from unspool.chat.prompt import continuation
 from unspool.chat.prompt.planner import PromptPlan
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.storage import saved
+from unspool.chat.tools import functions
+from unspool.chat.tools.loop import ToolLoop
 from unspool.chat.tools.toolset import ToolSet
 from unspool.engine.jobs.generation import GenerationResult
 from unspool.errors import InputError, OptionError
@@ -32,18 +43,70 @@ class Chat(Conversation):
         settings: Mapping[str, Any],
         defaults: Mapping[str, Any],
     ) -> None:
+        tools, self._functions = functions.split_tools(settings.get("tools") or ())
+        settings = {key: value for key, value in {**settings, "tools": tools}.items() if key != "tools" or tools}
         super().__init__(client, history, settings, defaults)
-        self._tools = ToolSet(settings["tools"], client.template, client.tokenizer) if settings.get("tools") else None
+        self._tools = ToolSet(tools, client.template, client.tokenizer) if tools else None
+        self._hashes = array("q")  # of the first messages, as `whole_history` makes them
         self._renderers[""] = renderer = PromptRenderer(client, settings.get("template_options", {}), tools=self._tools)
         self._windows[""] = ChatWindow()
-        if not (options := client.options(defaults)).reproducible:
+        if not (options := client.options(defaults)).reproducible and not self._take_over(options.cache_salt):
             recognised = continuation.recognise(client.continuations, history, renderer, options.cache_salt)
             self._history, self._windows[""] = recognised
 
-    def send(self, text: str, *, images: Iterable[Any] = (), **options: Unpack[GenerateOptions]) -> Reply:
-        """Add the user's message and start the reply, after any that is still running."""
+    def send(
+        self,
+        text: str,
+        *,
+        images: Iterable[Any] = (),
+        documents: Iterable[StrPath] = (),
+        **options: Unpack[GenerateOptions],
+    ) -> Reply:
+        """Add the user's message and start the reply, after any that is still running.
+
+        `documents` are as for `attach_document`, and stay attached unless this message is undone.
+        """
         message = Message("user", checked_text(text, "A message"), images=parse_images(images, from_files=True))
-        return self._take_turn(lambda: TurnRequest(len(self._history), [message]), options)
+        read = read_documents(documents)
+        return self._take_turn(lambda: TurnRequest(len(self._history), [message], documents=read), options)
+
+    def run(
+        self,
+        text: str | None = None,
+        *,
+        max_steps: int = 50,
+        images: Iterable[Any] = (),
+        documents: Iterable[StrPath] = (),
+        **options: Unpack[GenerateOptions],
+    ) -> Reply:
+        """Send a message, and call the functions in `tools` until the model answers. Returns the last reply.
+
+        An exception goes to the model as the result. After `max_steps` replies that all call, the last one's
+        `finish_reason` is "max_steps", and `run()` without a text goes on from there.
+        """
+        loop = self._tool_loop(text, max_steps, images, documents, options)
+        with blocking_runner() as wait:
+            while calls := loop.calls():
+                with loop.answering() as results:
+                    results.update((call["id"], functions.call(self._functions, call, wait)) for call in calls)
+        return loop.reply
+
+    async def run_async(
+        self,
+        text: str | None = None,
+        *,
+        max_steps: int = 50,
+        images: Iterable[Any] = (),
+        documents: Iterable[StrPath] = (),
+        **options: Unpack[GenerateOptions],
+    ) -> Reply:
+        """`run`, for asyncio. Async functions run in the caller's event loop, and plain ones on a thread."""
+        loop = self._tool_loop(text, max_steps, images, documents, options)
+        while calls := await loop.calls_async():
+            with loop.answering() as results:
+                for call in calls:
+                    results[call["id"]] = await functions.call_async(self._functions, call)
+        return loop.reply
 
     def prepare(self, text: str = "") -> Preparation:
         """Prefill a message as far as it has been typed, and make room for it, while the engine is idle.
@@ -59,21 +122,7 @@ class Chat(Conversation):
 
     def send_results(self, results: Mapping[str, Any], **options: Unpack[GenerateOptions]) -> Reply:
         """Answer the last reply's tool calls, by their ids, and start the next reply. Values become JSON."""
-
-        def turn() -> TurnRequest:
-            calls = (self._history[-1].extra or {}).get("tool_calls", []) if self._history else []
-            if not calls or {call["id"] for call in calls} != set(results):
-                raise InputError(
-                    f"Give one result for each of the last reply's calls: {[call['id'] for call in calls]}."
-                )
-            texts = {id: value if isinstance(value, str) else saved.to_json(value) for id, value in results.items()}
-            answers = [
-                Message("tool", texts[call["id"]], extra={"tool_call_id": call["id"], "name": call["function"]["name"]})
-                for call in calls
-            ]
-            return TurnRequest(len(self._history), answers)
-
-        return self._take_turn(turn, options)
+        return self._take_turn(lambda: TurnRequest(len(self._history), self._answers(results)), options)
 
     def regenerate(self, **options: Unpack[GenerateOptions]) -> Reply:
         """Replace the last reply with a new one."""
@@ -83,6 +132,36 @@ class Chat(Conversation):
         """Remove the user's last message and all after it, and return them."""
         with self._queue.settled():
             return self.truncate(self._last(("user",), "undo"))
+
+    def _answers(self, results: Mapping[str, Any]) -> list[Message]:
+        calls = self._history[-1].calls if self._history else []
+        if not calls or {call.get("id") for call in calls} != set(results):
+            ids = [call.get("id") for call in calls]
+            raise InputError(f"Give one result for each of the last reply's calls: {ids}.")
+        texts = {id: value if isinstance(value, str) else saved.to_json(value) for id, value in results.items()}
+        return [
+            Message("tool", texts[call["id"]], extra={"tool_call_id": call["id"], "name": call["function"]["name"]})
+            for call in calls
+        ]
+
+    def _add_results(self, results: Mapping[str, Any]) -> None:
+        with self._queue.settled():
+            self._replace(len(self._history), [replace(one, created=time.time()) for one in self._answers(results)])
+
+    def _tool_loop(
+        self, text: str | None, max_steps: int, images: Iterable[Any], documents: Iterable[StrPath], options: Any
+    ) -> ToolLoop:
+        if isinstance(max_steps, bool) or not isinstance(max_steps, int) or max_steps < 1:
+            raise OptionError(f"max_steps must be a whole number, 1 or more, not {max_steps!r:.40}.")
+        if described := [name for name in (self._tools.names if self._tools else ()) if name not in self._functions]:
+            raise OptionError(
+                f"run calls Python functions, and these tools have none: {', '.join(described)}. "
+                "Pass functions as tools, or answer the calls yourself with send_results."
+            )
+        first = (
+            self.respond(**options) if text is None else self.send(text, images=images, documents=documents, **options)
+        )
+        return ToolLoop(first, max_steps, self._add_results, partial(self.respond, **options | {"prefill": None}))
 
     def _last(self, roles: tuple[str, ...], action: str) -> int:
         for index in reversed(range(len(self._history))):
@@ -106,17 +185,44 @@ class Chat(Conversation):
         return replace(prompt, tool_format=self._tools.format) if self._tools and calling else prompt
 
     def _perspective(self, speaker: str) -> Perspective:
-        return Perspective(self._renderers[speaker], recall_unit=_exchange_at)
+        return Perspective(self._renderers[speaker])
 
-    def _commit(self, turn: TurnRequest, plan: PromptPlan, options: Options, result: GenerationResult | None) -> None:
-        super()._commit(turn, plan, options, result)
-        if result is not None:
-            continuation.remember(self._client.continuations, self._history, self._windows[""], options.cache_salt)
+    def _standing_text(self) -> str:
+        return saved.to_json(self._settings.get("tools", ""))
 
+    def _changed_from(self, index: int) -> None:
+        self._hashes = self._hashes[:index]  # a new array, since a fork may hold the old one
+        super()._changed_from(index)
 
-def _exchange_at(history: Sequence[Message], index: int) -> range:
-    """A user's message with its answer, given either."""
-    answers = index and history[index].role == "assistant" and history[index - 1].role == "user"
-    start = index - 1 if answers else index
-    answered = start + 1 < len(history) and (history[start].role, history[start + 1].role) == ("user", "assistant")
-    return range(start, start + 1 + answered)
+    def _commit(
+        self,
+        turn: TurnRequest,
+        plan: PromptPlan,
+        options: Options,
+        attachments: Attachments,
+        result: GenerationResult | None,
+    ) -> None:
+        super()._commit(turn, plan, options, attachments, result)
+        if result is None or attachments.documents:  # no one who sends only the messages holds the documents
+            return
+        index, window = self._client.continuations, self._windows[""]
+        is_indexed = continuation.remember(index, self._history, window, options.cache_salt)
+        if not is_indexed or self._recall_budget or self._summarizer:
+            state = whole_history.State(window, self._memory.fork(), self._summarizer)
+            whole_history.remember(index, self._kind(options.cache_salt), self._history, self._hashed(), state)
+
+    def _take_over(self, salt: str) -> bool:
+        index = self._client.continuations
+        if found := whole_history.recognise(index, self._kind(salt), self._history, self._hashed()):
+            self._history, state = found
+            self._windows[""], self._summarizer = state.window, state.summarizer or self._summarizer
+            if self._memory.embedder.is_same(state.memory.embedder):
+                self._memory = state.memory
+        return found is not None
+
+    def _kind(self, salt: str) -> Hashable:
+        return salt, self._recall_budget, self._summarizer is not None
+
+    def _hashed(self) -> "array[int]":
+        self._hashes = self._hashes + array("q", map(whole_history.message_hash, self._history[len(self._hashes) :]))
+        return self._hashes

@@ -1,23 +1,30 @@
 """What chats and rooms share: taking a turn, from the history to a request and from its reply back."""
 
+import time
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self, Unpack
 
+from unspool._utils.files import StrPath
+from unspool._utils.strings import checked_text
+from unspool.chat.documents.document import Document
+from unspool.chat.documents.readers import read_document
 from unspool.chat.history import History
+from unspool.chat.memory.excerpts import Attachments, whole_source
 from unspool.chat.message import Message
-from unspool.chat.planning import Perspective, TurnRequest, plan_turn, skip_reasoning
-from unspool.chat.prompt.planner import PromptPlan
+from unspool.chat.planning import Knowledge, Perspective, TurnRequest, plan_turn, skip_reasoning
+from unspool.chat.prompt.planner import PromptPlan, prefill_tokens
+from unspool.chat.prompt.preface import Preface
 from unspool.chat.queue import PlannedTurn
 from unspool.chat.storage import resuming, saved
 from unspool.chat.storage.journal import Journal
 from unspool.engine.jobs.generation import GenerationResult
 from unspool.engine.jobs.prefill import PrefillJob
-from unspool.errors import InputError
+from unspool.errors import InputError, OptionError
 from unspool.frontend import options as request_options
 from unspool.frontend.client import EngineClient
 from unspool.frontend.keywords import GenerateOptions
@@ -55,12 +62,47 @@ class Conversation(History, ABC):
         """The defaults that were given to this conversation."""
         return dict(self._defaults)
 
+    @property
+    def summary(self) -> str | None:
+        """With `summarize`, a summary of what has left the window. Reading waits until it is current; it can be set."""
+        if self._summarizer is None:
+            return None
+        with self._queue.settled():
+            before = self._summarizer.checkpoints
+            if self._client.engine.is_open:
+                self.fit()
+                self._summarizer.finish(self._history, self._windows[self._speaker], self._salt)
+            if self._summarizer.checkpoints != before:
+                self._store(len(self._history))
+            return self._summarizer.text
+
+    @summary.setter
+    def summary(self, text: str) -> None:
+        if self._summarizer is None:
+            raise OptionError("This conversation keeps no summary. Start it with summarize=True (--summarize).")
+        with self._queue.settled():
+            self._summarizer.set_text(checked_text(text, "The summary"))
+            self._store(len(self._history))
+
+    def attach_document(self, document: StrPath, *, name: str | None = None) -> None:
+        """Add a text, Markdown, HTML, PDF or Word file, or a string of text, for every later message to draw on.
+
+        One that fits joins the system prompt. A longer one is indexed now, and searched for each message.
+        """
+        read = read_document(document, name)
+        with self._queue.settled():
+            self._attachments = self._attached([read], self._attachments)
+            if self._attachments.searched:
+                self._memory.embed(self._memory.passages_of(self._attachments.searched))
+            self._store(len(self._history))
+            self._store_vectors()
+
     def fit(self) -> None:
         """Work out what is in the window, for a history that has been loaded and not yet replied to."""
         with self._queue.settled(), suppress(InputError):
             if not self._windows[self._speaker].used_tokens and self._history:
                 turn = TurnRequest(len(self._history), speaker=self._speaker)
-                plan = self._plan(turn, self._client.options({"overflow": "slide"}), recall=False)
+                plan = self._plan(turn, self._client.options({"overflow": "slide"}), search=False)
                 self._windows[self._speaker] = plan.fitted_window()
 
     def continue_reply(self, **options: Unpack[GenerateOptions]) -> Reply:
@@ -82,11 +124,15 @@ class Conversation(History, ABC):
         self._client.options(defaults)
         self._defaults = defaults
 
-    def attach(self, journal: Journal | None, *, resumed: bool) -> Self:
-        """Used by `Model`, right after making a conversation."""
+    def attach(self, journal: Journal | None, found: saved.SavedChat | None = None, *, check_embedder: bool) -> Self:
+        """Used by `Model`, right after making a conversation. `found` is what it was saved as."""
+        if check_embedder:
+            self._memory.embedder.check()
         self._journal = journal
-        if resumed and not self._client.options(self._defaults).reproducible:
-            self._history, restored = resuming.restore(self._client, self._history, self._document())
+        if found is not None:
+            self._attachments, self._memory.stored = self._attached(found.documents, Attachments()), found.read_vectors
+        if found is not None and not self._client.options(self._defaults).reproducible:
+            self._history, restored = resuming.restore(self._client, self._history, self._snapshot_settings())
             self._windows |= restored
         return self
 
@@ -104,12 +150,33 @@ class Conversation(History, ABC):
     def _speaker_of(self, message: Message) -> str:
         return message.name if message.name in self._windows else ""
 
-    def _document(self) -> dict[str, Any]:
-        return {**super()._document(), "options": saved.plain_options(self._defaults)}
+    def _settings_to_save(self) -> dict[str, Any]:
+        return {**super()._settings_to_save(), "options": saved.plain_options(self._defaults)}
 
-    def _plan(self, turn: TurnRequest, options: Options, *, recall: bool) -> PromptPlan:
+    @property
+    def _salt(self) -> str:
+        return str({**self._client.defaults, **self._defaults}.get("cache_salt", ""))
+
+    def _attached(self, documents: Sequence[Document], attachments: Attachments) -> Attachments:
+        """Whole documents and the rest of the system prompt may take five eighths of the context."""
+        if not documents:
+            return attachments
+        first = [message.content for message in self._history[:1] if message.role == "system"]
+        taken = len(self._client.tokenizer.encode_text(self._standing_text() + "".join(first)))
+        return attachments.adding(documents, self._client.info.context * 5 // 8 - taken, self._client.tokenizer)
+
+    def _standing_text(self) -> str:
+        """What is in every prompt beside the history, roughly."""
+        return ""
+
+    def _plan(
+        self, turn: TurnRequest, options: Options, *, search: bool, attachments: Attachments | None = None
+    ) -> PromptPlan:
+        summary = self._summarizer.text if self._summarizer else ""
+        memory = self._memory if search else None
+        knowledge = Knowledge(attachments or self._attachments, memory, self._recall_budget, summary)
         window, perspective = self._windows[turn.speaker], self._perspective(turn.speaker)
-        return plan_turn(self._history, window, turn, options, perspective, self._memory if recall else None)
+        return plan_turn(self._history, window, turn, options, perspective, knowledge)
 
     def _prepare(self, turns: Callable[[], list[TurnRequest]]) -> Preparation:
         """Prefill the prompts of turns that may come, in idle time, in place of those prepared before."""
@@ -121,9 +188,9 @@ class Conversation(History, ABC):
                     continue
                 room = min(self._client.info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
                 with suppress(InputError):  # it is reported when the message is sent
-                    plan = self._plan(turn, options, recall=False)
+                    plan = self._plan(turn, options, search=False)
                     self._windows[turn.speaker] = plan.window_with_room(room, exact=options.exact)
-                    self._prefills += (self._client.prefill(self._plan(turn, options, recall=True).prompt, options),)
+                    self._prefills += (self._client.prefill(self._plan(turn, options, search=True).prompt, options),)
             return Preparation(self._prefills)
 
     def _take_turn(self, next_turn: Callable[[], TurnRequest], given: Mapping[str, Any]) -> Reply:
@@ -134,17 +201,29 @@ class Conversation(History, ABC):
 
     def _begin(self, turn: TurnRequest, given: Mapping[str, Any], reply: Reply) -> PlannedTurn:
         self._cancel_prefills()
-        options = self._options(turn, given)
-        plan = self._plan(turn, options, recall=True)
-        recalled = plan.window.recalled.get(turn.kept + len(turn.added) - 1)
-        reply.speaker, reply.recalled = turn.speaker or None, list(recalled.indices if recalled else ())
+        turn = replace(turn, added=[replace(message, created=time.time()) for message in turn.added])
+        options, newest = self._options(turn, given), turn.kept + len(turn.added) - 1
+        documents = [replace(document, message=newest) for document in turn.documents]
+        attachments = self._attached(documents, self._attachments.before(turn.kept))
+        self._advance_summary()
+        plan = self._plan(turn, options, search=True, attachments=attachments)
+        preface = plan.window.prefaces.get(newest, Preface())
+        reply.speaker, reply.recalled = turn.speaker or None, list(preface.indices)
+        reply.sources = [*map(whole_source, attachments.whole), *preface.sources]
         reply.seed = options.seed if options.seed >= 0 else reply.seed
         prompt = skip_reasoning(self._refine(plan.prompt, turn, options), options, self._renderers[turn.speaker])
         store_question = partial(self._store, turn.kept, turn.added) if turn.added and self._journal else None
-        commit = partial(self._commit, turn, plan, options)
+        commit = partial(self._commit, turn, plan, options, attachments)
         return PlannedTurn(Request(prompt, options, reply.seed), store_question, commit)
 
-    def _commit(self, turn: TurnRequest, plan: PromptPlan, options: Options, result: GenerationResult | None) -> None:
+    def _commit(
+        self,
+        turn: TurnRequest,
+        plan: PromptPlan,
+        options: Options,
+        attachments: Attachments,
+        result: GenerationResult | None,
+    ) -> None:
         if result is None:
             self._store(turn.kept)
             return
@@ -154,7 +233,40 @@ class Conversation(History, ABC):
             answer = replace(old, content=old.content + choice.text, tokens=array("i", [*old.tokens, *choice.tokens]))
         else:
             extra = {key: value for key, value in (("name", turn.speaker), ("tool_calls", choice.tool_calls)) if value}
-            tokens = array("i", choice.tokens)
-            answer = Message("assistant", choice.text, reasoning=choice.reasoning, extra=extra or None, tokens=tokens)
-        self._replace(turn.kept - turn.continuing, [*turn.added, answer])
+            tokens = array("i", prefill_tokens(plan.prompt.prefill, self._renderers[turn.speaker]) + choice.tokens)
+            answer = Message(
+                "assistant",
+                choice.text,
+                reasoning=choice.reasoning,
+                extra=extra or None,
+                tokens=tokens,
+                created=time.time(),
+            )
+        self._replace(turn.kept - turn.continuing, [*turn.added, answer], attachments)
         self._windows[turn.speaker], self._speaker = plan.window_after(result.window, len(choice.tokens)), turn.speaker
+        if self._summarizer or (self._recall_budget and self._memory.embedder.if_loaded()) or attachments.searched:
+            self._client.idle.add(self._windows[""].scope, partial(next, self._upkeep(), False), self._client)
+
+    def _advance_summary(self) -> bool:
+        window = self._windows[self._speaker]
+        return self._summarizer is not None and self._summarizer.advance(self._history, window, self._salt)
+
+    def _upkeep(self) -> Iterator[bool]:
+        """In idle time: index the new messages, store their vectors, and bring the summary up to date."""
+        with self._queue.if_settled() as settled:
+            if not settled:  # that turn's end starts this again
+                return
+            if self._recall_budget and self._memory.embedder.if_loaded():
+                self._memory.catch_up(self._history, len(self._history))
+            embed_some = self._memory.idle_work()
+        while embed_some():
+            yield True
+        with self._queue.if_settled() as settled:
+            vectors = self._memory.export(only_new=True) if settled and self._journal and self._journal.id else None
+        if vectors and self._journal:
+            self._journal.write_vectors(*vectors)
+        while True:
+            with self._queue.if_settled() as settled:
+                if not settled or not self._advance_summary():
+                    return
+            yield True

@@ -1,13 +1,19 @@
-"""A conversation's messages: reading, editing and storing them, with the windows and the recall index kept in step."""
+"""A conversation's messages: reading, editing and storing them, with its windows and its memory kept in step."""
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 from unspool._utils import files
-from unspool.chat.memory.index import RecallMemory
-from unspool.chat.message import Message, checked_text
+from unspool._utils.strings import checked_text
+from unspool.chat.memory import embedders
+from unspool.chat.memory.embedders import EmbedderChoice
+from unspool.chat.memory.excerpts import Attachments
+from unspool.chat.memory.memory import Memory, recall_budget
+from unspool.chat.memory.summary import Summarizer
+from unspool.chat.message import Message
+from unspool.chat.prompt.preface import Preface
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.queue import TurnQueue
@@ -25,7 +31,10 @@ class History:
         self._client = client
         self._history = history
         self._settings = dict(settings)
-        self._memory = RecallMemory.of(settings.get("recall", False), client.info.context)
+        self._recall_budget = recall_budget(settings.get("recall", False), client.info.context)
+        self._memory = Memory(EmbedderChoice(settings.get("embedder", embedders.DEFAULT), client.info.threads))
+        self._summarizer = Summarizer(client, settings.get("summary", ())) if settings.get("summarize") else None
+        self._attachments = Attachments()
         self._windows: dict[str, ChatWindow] = {}  # by speaker; a chat has only ""
         self._renderers: dict[str, PromptRenderer] = {}
         self._prefills: tuple[PrefillJob, ...] = ()
@@ -49,7 +58,13 @@ class History:
     def recalled(self) -> list[int]:
         """The indices of the messages that are outside the window, but quoted in it by recall."""
         with self._queue.settled():
-            return sorted({at for quoted in self._windows[self._speaker].recalled.values() for at in quoted.indices})
+            return sorted({at for quoted in self._windows[self._speaker].prefaces.values() for at in quoted.indices})
+
+    @property
+    def documents(self) -> list[str]:
+        """The names of the attached documents."""
+        with self._queue.settled():
+            return [document.name for document in self._attachments.documents]
 
     @property
     def used(self) -> int:
@@ -89,7 +104,8 @@ class History:
         with self._queue.settled():
             clone = copy.copy(self)
             clone._history, clone._queue = self._history.copy(), TurnQueue(self._client)
-            clone._memory, clone._prefills = copy.copy(self._memory), ()
+            clone._memory, clone._prefills = self._memory.fork(), ()
+            clone._summarizer = self._summarizer and self._summarizer.fork()
             clone._windows = {name: window.fork() for name, window in self._windows.items()}
             clone._renderers = {name: copy.copy(renderer) for name, renderer in self._renderers.items()}
             clone._journal = self._journal and Journal(self._journal.store, self._journal.model)
@@ -98,7 +114,10 @@ class History:
     def save(self, path: files.StrPath, *, snapshot: bool = True) -> None:
         """Write the history and settings as versioned JSON, and a snapshot of the KV cache to Unspool's own folder."""
         with self._queue.settled():
-            files.write_text(path, saved.dumps(self._document(), self._history))
+            documents, vectors = self._attachments.documents, self._memory.export(only_new=False)
+            files.write_text(
+                path, saved.dumps(saved.SavedChat(self._history, self._settings_to_save(), documents, vectors))
+            )
         if snapshot:
             self._snapshot(snapshots.digest(str(path))[:16])
 
@@ -108,6 +127,7 @@ class History:
             journal = self._journal
             if journal and (journal.behind or (journal.id and journal.stored == len(self._history))):
                 self._store(len(self._history))
+                self._store_vectors()
         if journal and journal.behind:
             raise StorageError(
                 f"The newest messages are not in {journal.store.path}. Free some space, or save to a file."
@@ -115,16 +135,29 @@ class History:
         if journal and journal.id:
             self._snapshot(journal.store.label(journal.id))
 
-    def _document(self) -> dict[str, Any]:
-        """All that is saved beside the messages."""
-        return dict(self._settings)
+    def _settings_to_save(self) -> dict[str, Any]:
+        settings = {key: value for key, value in self._settings.items() if key not in ("embedder", "summary")}
+        if self._memory.embedder.name != embedders.DEFAULT:
+            settings["embedder"] = self._memory.embedder.name
+        if self._summarizer is not None:
+            settings["summary"] = list(map(asdict, self._summarizer.checkpoints))
+        return settings
+
+    def _snapshot_settings(self) -> dict[str, Any]:
+        """All that the KV cache depends on, beside the messages."""
+        texts = [(document.name, document.text) for document in self._attachments.documents]
+        return self._settings_to_save() | ({"documents": snapshots.digest(texts)} if texts else {})
+
+    def _store_vectors(self) -> None:
+        if self._journal is not None and self._journal.id is not None:
+            self._journal.write_vectors(*self._memory.export(only_new=True))
 
     def _snapshot(self, label: str) -> None:
         with self._queue.settled():
             for job in self._cancel_prefills():
                 job.done.wait()
             if self._client.engine.is_open:
-                resuming.take(label, self._client, self._history, self._windows, self._document())
+                resuming.take(label, self._client, self._history, self._windows, self._snapshot_settings())
 
     def _cancel_prefills(self) -> tuple[PrefillJob, ...]:
         """A step in progress is left to finish, since most of its tokens will be wanted."""
@@ -141,14 +174,19 @@ class History:
 
     def _store(self, start: int, pending: Sequence[Message] = ()) -> None:
         if self._journal is not None:
-            self._journal.write(self._document(), self._history, start, pending)
+            self._journal.write(self._settings_to_save(), self._history, start, pending, self._attachments.documents)
 
-    def _replace(self, start: int, messages: Sequence[Message]) -> None:
+    def _replace(self, start: int, messages: Sequence[Message], attachments: Attachments | None = None) -> None:
         self._windows = {name: window.rewind(start) for name, window in self._windows.items()}
         self._history[start:] = messages
-        if self._memory is not None:
-            self._memory.rewind(start)
-        self._store(start)
+        self._attachments = self._attachments.before(start) if attachments is None else attachments
+        if self._summarizer is not None:
+            self._summarizer.truncate(start)
+        self._changed_from(start)
+
+    def _changed_from(self, index: int) -> None:
+        self._memory.messages.truncate(index)
+        self._store(index)
 
     def _change(self, index: int, **changes: Any) -> None:
         with self._queue.settled():
@@ -157,6 +195,8 @@ class History:
             for name, window in self._windows.items():
                 if index not in window.visible(len(self._history)):
                     self._windows[name] = window.reset()
-            if self._memory is not None:
-                self._memory.revise(self._history, index)
-            self._store(index)
+                elif "content" in changes and index in window.prefaces:
+                    self._windows[name] = window.with_preface(index, Preface())
+            if self._summarizer is not None and "content" in changes:
+                self._summarizer.revise(index)
+            self._changed_from(index)

@@ -43,6 +43,7 @@ def _message(turn: Any) -> Any:
     if "mes" in turn:
         role = "user" if turn.get("is_user") else "system" if turn.get("is_system") else "assistant"
         reasoning = turn["extra"].get("reasoning") if isinstance(turn.get("extra"), Mapping) else None
-        return {"role": role, "content": turn["mes"], "name": turn.get("name"), "reasoning": reasoning}
+        more = {"name": turn.get("name"), "reasoning": reasoning, "time": turn.get("send_date")}
+        return {"role": role, "content": turn["mes"], **more}
     speaker = str(turn.get("from")).strip().lower()
     return {"role": _ROLES.get(speaker, speaker), "content": turn.get("value", turn.get("text"))}

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from typing import Any
 
 from unspool._utils.images import Image
+from unspool._utils.strings import checked_text
 from unspool.errors import InputError
 from unspool.text import reasoning
 
@@ -23,29 +25,27 @@ class Message:
     images: tuple[Image, ...] = ()
     tokens: Sequence[int] = field(default=(), compare=False, repr=False)
     """The ids that were sampled. The same text tokenized again can differ, and would miss the KV cache."""
+    time: str | float | None = None
+    """When it was said, as the caller gave that."""
+    created: float | None = field(default=None, compare=False, repr=False)
+    """When it entered a conversation here, in seconds since 1970."""
+
+    @property
+    def calls(self) -> list[Any]:
+        return list(self.extra.get("tool_calls", ())) if self.extra else []
 
     @property
     def name(self) -> str:
         return str(self.extra.get("name", "")) if self.extra else ""
 
     def as_dict(self) -> dict[str, Any]:
-        optional = {"pinned": self.pinned, "reasoning": self.reasoning, "images": list(self.images)}
+        optional = {"pinned": self.pinned, "reasoning": self.reasoning, "images": list(self.images), "time": self.time}
         return {
             "role": self.role,
             "content": self.content,
             **(self.extra or {}),
             **{key: value for key, value in optional.items() if value},
         }
-
-
-def checked_text(text: object, what: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{what} must be text, not {text!r:.60}.")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"{what} has an undecodable byte at character {error.start}. Pass valid Unicode.") from None
-    return text
 
 
 def parse_images(images: Any, *, from_files: bool) -> tuple[Image, ...]:
@@ -92,7 +92,16 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
         reasoning=None if thought is None else checked_text(thought, f"{where}.reasoning"),
         extra={key: given[key] for key in _PASSED_ON if given.get(key)} or None,
         images=images,
+        time=_time(given.get("time") or given.get("timestamp"), f"{where}.time"),
     )
+
+
+def _time(value: Any, where: str) -> str | float | None:
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, int | float):
+        return value if 0 < value < 1e14 else None
+    return checked_text(value, where)[:100] if isinstance(value, str) else None
 
 
 def _is_call(call: Any) -> bool:

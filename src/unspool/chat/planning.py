@@ -1,18 +1,28 @@
-"""Plan one turn: a function from a history and a window to a prompt and the next window, with recall."""
+"""Plan one turn: a function from a history and a window to a prompt and the next window."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from unspool.chat.memory.index import RecallMemory
-from unspool.chat.memory.recall import Recalled, recall
+from unspool.chat.documents.document import Document
+from unspool.chat.memory import excerpts
+from unspool.chat.memory.excerpts import Attachments
+from unspool.chat.memory.memory import Memory
+from unspool.chat.memory.recall import recall
 from unspool.chat.message import Message
 from unspool.chat.prompt.planner import Indexed, PromptPlan, plan_prompt
+from unspool.chat.prompt.preface import Preface
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.prompt.window import ChatWindow
 from unspool.engine.window import Segment, require_room
 from unspool.frontend.options import Options
 from unspool.frontend.request import Prompt
 from unspool.text import reasoning
+
+FIXED = -2
+"""The index of a message that is in the prompt, but not in the history."""
+
+_MOST_FROM_DOCUMENTS = 1024  # tokens
+_MARGIN = 16  # tokens, since passages that are joined may tokenize differently
 
 
 @dataclass(frozen=True)
@@ -25,6 +35,8 @@ class TurnRequest:
     """The character who replies, in a room."""
     continuing: bool = False
     """Whether it extends the last message."""
+    documents: Sequence[Document] = ()
+    """Those that come with the newest message."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,19 @@ class Perspective:
     renderer: PromptRenderer
     present: Callable[[Indexed, TurnRequest], Indexed] = lambda messages, turn: messages
     """From the messages in the window to those that the model gets."""
-    recall_unit: Callable[[Sequence[Message], int], range] = lambda history, index: range(index, index + 1)
-    """The messages that are recalled together with the one at an index."""
     notes: Callable[[Sequence[Message], TurnRequest, str], str] | None = None
     """Text to stand before the newest message, such as lore, given the like that is in the window already."""
+
+
+@dataclass(frozen=True)
+class Knowledge:
+    """What a turn may draw on beside the messages in its window."""
+
+    attachments: Attachments
+    memory: Memory | None = None
+    """None if nothing is to be added to the newest message."""
+    recall_budget: int = 0
+    summary: str = ""
 
 
 def plan_turn(
@@ -46,51 +67,125 @@ def plan_turn(
     turn: TurnRequest,
     options: Options,
     perspective: Perspective,
-    memory: RecallMemory | None = None,
+    knowledge: Knowledge,
 ) -> PromptPlan:
-    renderer, newest = perspective.renderer, turn.kept + len(turn.added) - 1
+    return _TurnPlanner(history, turn, options, perspective, knowledge).plan(window.rewind(turn.kept))
 
-    def select(indices: Sequence[int]) -> Indexed:
-        messages = [(at, history[at] if at < turn.kept else turn.added[at - turn.kept]) for at in indices]
-        return perspective.present(messages, turn)
 
-    plan = plan_prompt(select, newest + 1, window.rewind(turn.kept), options, renderer, continuing=turn.continuing)
-    if newest < 0 or turn.continuing:
-        return plan
-    question = turn.added[-1] if turn.added else history[newest]
-    if question.role == "assistant" and turn.speaker in ("", question.name):
-        return plan
+@dataclass(frozen=True)
+class _TurnPlanner:
+    history: Sequence[Message]
+    turn: TurnRequest
+    options: Options
+    perspective: Perspective
+    knowledge: Knowledge
 
-    def with_preface(plan: PromptPlan, new: Recalled) -> PromptPlan:
-        old = plan.window.recalled.get(newest, Recalled())
-        prefaces = {**plan.window.recalled, newest: Recalled(old.text + new.text, old.indices + new.indices)}
-        return plan_prompt(select, newest + 1, replace(plan.window, recalled=prefaces), options, renderer)
+    @property
+    def _newest(self) -> int:
+        return self.turn.kept + len(self.turn.added) - 1
 
-    if perspective.notes is not None:
-        staying = plan.staying(renderer.info.context // 8) | {newest}
-        shown = "".join(preface.text for at, preface in plan.window.recalled.items() if at in staying)
-        if text := perspective.notes(history, turn, shown):
-            plan = with_preface(plan, Recalled(text))
+    def plan(self, window: ChatWindow) -> PromptPlan:
+        plan, memory = self._prompt(window), self.knowledge.memory
+        if memory is None or self._newest < 0 or self.turn.continuing:
+            return plan
+        question = self._message(self._newest)
+        if question.role == "assistant" and self.turn.speaker in ("", question.name):
+            return plan
+        old, context = plan.window.prefaces.get(self._newest, Preface()), plan.info.context
+        # A reply that is written again gets the passages that it had. A tool's result asks nothing.
+        searches = question.role != "tool" and (self._newest >= plan.window.num_seen or not old.passages)
+        if searches and plan.num_cut and self.knowledge.recall_budget:
+            return self._with_excerpt(plan, memory, question)
 
-    window = plan.window
-    if memory is None or newest < window.num_seen or options.overflow != "slide":
-        return plan
-    staying = plan.staying(memory.budget)
-    if len(staying) > newest:
-        return plan
-    memory.catch_up(history, min(turn.kept, newest))
-    quoted = {at for carrier in staying & window.recalled.keys() for at in window.recalled[carrier].indices}
-    spare = renderer.info.context * 3 // 4 - plan.prompt.window.pinned  # recall must not cut the question
-    found = recall(
-        memory.index,
-        history,
-        question.content,
-        present=staying | quoted,
-        turn_of=lambda index: perspective.recall_unit(history, index),
-        budget=min(memory.budget, spare),
-        tokenizer=renderer.tokenizer,
-    )
-    return with_preface(plan, found) if found.indices else plan
+        spare = context * 3 // 4 - plan.prompt.window.pinned  # nothing that is added may cut the question
+        for_documents = min(_MOST_FROM_DOCUMENTS, context * 3 // 8, spare) if self.knowledge.attachments.searched else 0
+        for_recall = min(self.knowledge.recall_budget, spare - for_documents)
+        staying = plan.staying(max(context // 8, max(0, for_documents) + for_recall)) | {self._newest}
+        shown = [preface for at, preface in plan.window.prefaces.items() if at in staying]
+        found = []
+        if self.perspective.notes is not None:
+            found.append(
+                Preface(quotes=self.perspective.notes(self.history, self.turn, "".join(p.quotes for p in shown)))
+            )
+        if searches and self.options.overflow == "slide" and for_recall > 0:
+            found.append(self._recalled(memory, question, plan.window, staying, shown, for_recall))
+        if searches and for_documents > 0:
+            found.append(self._from_documents(memory, question, shown, for_documents))
+        window = self._with_summary(plan.window.with_preface(self._newest, old.joined(*found)), shown, spare)
+        return plan if window == plan.window else self._prompt(window)
+
+    def _message(self, index: int) -> Message:
+        return self.history[index] if index < self.turn.kept else self.turn.added[index - self.turn.kept]
+
+    def _select(self, indices: Sequence[int], window: ChatWindow) -> Indexed:
+        shortened = {at: preface.excerpt for at, preface in window.prefaces.items() if preface.excerpt is not None}
+        messages = [(at, self._message(at)) for at in indices]
+        messages = [(at, replace(one, content=shortened[at]) if at in shortened else one) for at, one in messages]
+        seen, documents = self.perspective.present(messages, self.turn), self.knowledge.attachments.whole_text
+        if not documents:
+            return seen
+        if not seen or seen[0][1].role != "system":
+            return [(FIXED, Message("system", documents)), *seen]
+        return [(seen[0][0], replace(seen[0][1], content=f"{seen[0][1].content}\n\n{documents}")), *seen[1:]]
+
+    def _prompt(self, window: ChatWindow) -> PromptPlan:
+        renderer, continuing = self.perspective.renderer, self.turn.continuing
+        return plan_prompt(self._select, self._newest + 1, window, self.options, renderer, continuing=continuing)
+
+    def _with_excerpt(self, plan: PromptPlan, memory: Memory, question: Message) -> PromptPlan:
+        tokenizer = self.perspective.renderer.tokenizer
+        size = len(tokenizer.encode_text(question.content))
+        budget = size - plan.num_cut - _MARGIN
+        found = excerpts.from_message(memory, self._newest, question.content, budget=budget, tokenizer=tokenizer)
+        if not found.excerpt:
+            return plan
+        omitted = size - len(tokenizer.encode_text(found.excerpt))
+        return self._prompt(plan.window.with_preface(self._newest, replace(found, num_omitted=omitted)))
+
+    def _recalled(
+        self,
+        memory: Memory,
+        question: Message,
+        window: ChatWindow,
+        staying: set[int],
+        shown: list[Preface],
+        budget: int,
+    ) -> Preface:
+        present = {at for at in staying if at not in window.prefaces or window.prefaces[at].excerpt is None}
+        if len(present - {FIXED}) > self._newest:
+            return Preface()
+        return recall(
+            memory,
+            self.history,
+            min(self.turn.kept, self._newest),
+            question.content,
+            present=present,
+            quoted={key for preface in shown for key in preface.passages},
+            budget=budget,
+            tokenizer=self.perspective.renderer.tokenizer,
+        )
+
+    def _from_documents(self, memory: Memory, question: Message, shown: list[Preface], budget: int) -> Preface:
+        quoted = {key for preface in shown for key in preface.passages if key[0] < 0}
+        return excerpts.from_documents(
+            memory,
+            self.knowledge.attachments.searched,
+            question.content,
+            quoted=quoted,
+            is_asked_about=bool(self.turn.documents) or not quoted,
+            budget=budget,
+            tokenizer=self.perspective.renderer.tokenizer,
+        )
+
+    def _with_summary(self, window: ChatWindow, shown: list[Preface], spare: int) -> ChatWindow:
+        """A new summary goes before the newest message and the old one is shifted out, which spares the KV cache."""
+        summary = self.knowledge.summary
+        for at, preface in window.prefaces.items():
+            if preface.summary not in ("", summary):
+                window = replace(window.with_preface(at, replace(preface, summary="")), is_trimmed=True)
+        if not summary or spare <= 0 or any(preface.summary == summary for preface in shown):
+            return window
+        return window.with_preface(self._newest, replace(window.prefaces.get(self._newest, Preface()), summary=summary))
 
 
 def skip_reasoning(prompt: Prompt, options: Options, renderer: PromptRenderer) -> Prompt:

@@ -18,6 +18,7 @@ COMMANDS = {
     "chat": "chat with a model, for as long as you like",
     "generate": "continue a prompt, or many",
     "room": "talk with several characters at once",
+    "embed": "turn lines of text into vectors",
     "tune": "find sampling settings by measurement",
     "serve": "serve an OpenAI-compatible API and a web page",
     "chats": "list, search, show, export and remove stored chats",

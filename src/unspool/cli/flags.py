@@ -101,6 +101,25 @@ def add_plugin(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", metavar="FILE.py", help="Run a file that defines your own stages.")
 
 
+def add_embedder(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--embedder",
+        metavar="NAME",
+        help='For recall and documents: a model, "multilingual", or "none" for words alone. '
+        "Default: UNSPOOL_EMBEDDER, or all-MiniLM-L6-v2.",
+    )
+
+
+def add_document(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--document",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A text, Markdown, HTML, PDF or Word file to ask about.",
+    )
+
+
 def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-m",

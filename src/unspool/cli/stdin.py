@@ -10,7 +10,7 @@ from unspool.errors import InputError
 
 def read() -> str:
     if sys.stdin is None or sys.stdin.isatty():
-        raise InputError("No prompt was given. Pass it as an argument, pipe it in, or use --input.")
+        raise InputError("No text was given. Pass it as an argument, pipe it in, or use --input.")
     return files.decode(files.read_all(sys.stdin.buffer, "Standard input"), "Standard input")
 
 

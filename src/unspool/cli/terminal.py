@@ -6,9 +6,12 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from unspool.errors import suggest
+
+if TYPE_CHECKING:
+    from unspool.frontend.reply import Source
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -54,6 +57,14 @@ def table(rows: Iterable[Sequence[object]]) -> None:
 def shorten(text: str, width: int = 70) -> str:
     line = " ".join(text[: 4 * width].split())
     return line if len(line) <= width else line[: width - 3] + "..."
+
+
+def sources(passages: Iterable["Source"]) -> str:
+    """Such as "read a.pdf: page 2, page 7"."""
+    places: dict[str, dict[str, None]] = {}
+    for passage in passages:
+        places.setdefault(passage.file, {})[passage.place] = None
+    return "read " + "; ".join(f"{file}: {', '.join(own)}" for file, own in places.items())
 
 
 class Parser(argparse.ArgumentParser):

@@ -111,7 +111,8 @@ class EngineCore:
             self._recover(batch, error)
             return
         width = sum(len(chunk.tokens) for _, chunk in batch)
-        seconds, slicer = time.perf_counter() - started, self.scheduler.slicer
+        now = time.perf_counter()
+        seconds, slicer = now - started, self.scheduler.slicer
         self._num_evaluated += width
         if all(chunk.num_logits == len(chunk.tokens) for _, chunk in batch):
             self.speculation.costs.record(width, seconds)
@@ -120,7 +121,8 @@ class EngineCore:
         accepted: dict[Sequence, int] = {}
         for (sequence, chunk), logits in zip(batch, results, strict=True):
             if chunk.num_logits and sequence.job not in failed:
-                started = time.thread_time()
+                times, started = sequence.job.times, time.thread_time()
+                times.first_logits, times.last_logits = times.first_logits or now, now
                 try:
                     accepted[sequence] = self._sample(sequence, logits)
                 except BaseException as error:  # users' code may even call sys.exit

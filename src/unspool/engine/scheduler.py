@@ -6,7 +6,7 @@ When the KV cache or its sequences run out, jobs take turns, by the rules of `fa
 
 import enum
 import time
-from collections import OrderedDict
+from dataclasses import replace
 
 from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Chunk
@@ -39,7 +39,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         """The sequences that have a slot."""
         self.slicer = TimeSlicer()
-        self._background: OrderedDict[Job, None] = OrderedDict()
+        self._background: dict[Job, None] = {}
         self._info = cache.backend.info
         self._skipped_decoding = False
 
@@ -48,6 +48,14 @@ class Scheduler:
         if job.policy.background:
             self._background[job] = None
         else:
+            self.slicer.add(job)
+
+    def promote(self, job: Job) -> None:
+        """Let a background job run like any other."""
+        if job in self._background:
+            self._preempt(job)
+            del self._background[job]
+            job.policy = replace(job.policy, background=0)
             self.slicer.add(job)
 
     def remove(self, job: Job) -> None:
@@ -74,7 +82,8 @@ class Scheduler:
 
     def schedule(self) -> Batch:
         """Plan one batch. Its tokens are counted as computed from here on."""
-        idle_work = next(iter(self._background)) if len(self._background) == len(self.jobs) else None
+        is_idle = len(self._background) == len(self.jobs)
+        idle_work = min(self._background, key=lambda job: job.policy.background) if is_idle else None
         for sequence in self.running.copy():
             if sequence.job.policy.background and sequence.job is not idle_work:
                 self._preempt(sequence.job)
@@ -238,6 +247,8 @@ class Scheduler:
         self._slide(sequence)
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
+        if not (times := sequence.job.times).started:
+            times.started, times.num_prefilled = time.perf_counter(), sequence.num_uncomputed
         sequence.job.status, sequence.is_trimmed = Status.RUNNING, False
         self.running.append(sequence)
         return _Placement.PLACED

@@ -78,12 +78,23 @@ class Policy:
     """Run alone in an empty pool, and reuse no other job's cells, so that results are reproducible."""
     retain: bool = False
     """Its scope is likely to come back, so its cells are worth swapping out."""
-    background: bool = False
-    """Run only while there is no other kind of job."""
+    background: int = 0
+    """If not 0, run only while there is no job with a lower number."""
     endless: bool = False
     """It may run for longer than a context's worth of tokens, so nothing waits for its end."""
     salt: str = ""
     """Only jobs with the same salt share cells."""
+
+
+@dataclass
+class JobTimes:
+    """By `time.perf_counter`. Each is 0 until it has happened."""
+
+    started: float = 0
+    first_logits: float = 0
+    last_logits: float = 0
+    num_prefilled: int = 0
+    """The tokens computed between the first two."""
 
 
 class Job(ABC):
@@ -100,6 +111,7 @@ class Job(ABC):
         self.batch: object = self
         """The same for all jobs that were submitted together."""
         self.status = Status.WAITING
+        self.times = JobTimes()
         self.sequences = [first]
         """Those that have work left. The job is finished when there are none."""
 

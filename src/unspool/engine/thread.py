@@ -3,6 +3,7 @@
 import atexit
 import os
 import threading
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -28,6 +29,7 @@ class Engine:
         self._cancelled: dict[Job, None] = {}  # an ordered set
         self._calls: list[tuple[Callable[[EngineCore], Any], Future[Any]]] = []
         self._process = os.getpid()
+        self._last_step = 0.0
         self._closing = False
         self._draining = False
         self._thread = threading.Thread(target=self._serve, name="unspool-engine", daemon=True)
@@ -37,6 +39,11 @@ class Engine:
     @property
     def is_open(self) -> bool:
         return not self._closing and not self.is_forked
+
+    @property
+    def idle_seconds(self) -> float:
+        """How long it has had no job."""
+        return 0.0 if self._core.scheduler.jobs or self._submitted else time.monotonic() - self._last_step
 
     @property
     def is_current_thread(self) -> bool:
@@ -104,6 +111,12 @@ class Engine:
             self._changed.notify()
         return result.result()
 
+    def promote(self, job: Job) -> None:
+        """Let a background job run like any other, from the next step on."""
+        with self._changed:
+            self._calls.append((lambda core: core.scheduler.promote(job), Future()))
+            self._changed.notify()
+
     def close_when_idle(self) -> None:
         if self.is_forked:
             return
@@ -151,7 +164,9 @@ class Engine:
                 result.set_result(function(core))
             except Exception as error:
                 result.set_exception(error)
-        self._guarded(core.step)
+        if core.scheduler.jobs:
+            self._guarded(core.step)
+            self._last_step = time.monotonic()
         return not closing
 
     def _guarded(self, action: Callable[..., None], *arguments: Job) -> None:

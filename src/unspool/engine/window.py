@@ -16,7 +16,9 @@ _LARGEST_RESERVE = 256
 class Segment(NamedTuple):
     length: int
     pinned: bool
-    """A segment that is not pinned is a chat turn, and is evicted whole."""
+    """A segment that is not pinned is evicted whole."""
+    unit: int | None = None
+    """Segments with one number leave together, and lower numbers first. By default it is the segment's place."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,23 @@ class Window:
     dropped: int = 0
     """Tokens outside the window."""
     dropped_turns: int = 0
-    """Segments that `slide` has dropped."""
+    """Units that `slide` has dropped."""
     stale: int = 0
-    """How many of the oldest turns the caller has already removed. They are here only to match the KV cache, and
+    """How many of the first units the caller has already removed. They are here only to match the KV cache, and
     `slide` drops them at once."""
 
     @property
     def pinned(self) -> int:
         return sum(segment.length for segment in self.segments if segment.pinned)
+
+    @property
+    def units(self) -> list[list[int]]:
+        """The places of the segments that may be evicted, grouped and ordered as they leave."""
+        units: dict[int, list[int]] = {}
+        for at, segment in enumerate(self.segments):
+            if not segment.pinned:
+                units.setdefault(at if segment.unit is None else segment.unit, []).append(at)
+        return [units[number] for number in sorted(units)]
 
     @property
     def tail_start(self) -> int:
@@ -55,26 +66,29 @@ def slide(
     """
     if length < context and not window.stale:
         return window, []
-    stale = sum([segment.length for segment in window.segments if not segment.pinned][: window.stale])
+    units = window.units
+    sizes = [sum(window.segments[at].length for at in unit) for unit in units]
+    stale = sum(sizes[: window.stale])
     block = (context - window.pinned) // (_SHIFTED_SHARE if shift else _RECOMPUTED_SHARE)
     target = context - max(1, block if max_new_tokens is None else min(block, max_new_tokens))
     target = min(target, length - stale) if length - stale >= context else length - stale
     cuts: list[Cut] = []
     kept: list[Segment] = []
-    at, left = 0, length
-    for segment in window.segments:
-        if segment.pinned or left <= target:
+    at, left, count = 0, length, 0
+    while count < len(units) and left > target:
+        left, count = left - sizes[count], count + 1
+    gone = {place for unit in units[:count] for place in unit}
+    for place, segment in enumerate(window.segments):
+        if place not in gone:
             kept.append(segment)
         else:
             start = cuts.pop().start if cuts and cuts[-1].end == at else at
             cuts.append(Cut(start, at + segment.length))
-            left -= segment.length
         at += segment.length
     if left >= context:
         cuts.append(Cut(at, at + left - target))
         left = target
-    turns = window.dropped_turns + len(window.segments) - len(kept)
-    return Window(tuple(kept), window.dropped + length - left - stale, turns), cuts[::-1]
+    return Window(tuple(kept), window.dropped + length - left - stale, window.dropped_turns + count), cuts[::-1]
 
 
 def fit_message(length: int, pinned: int, context: int, max_tokens: int | None) -> int:

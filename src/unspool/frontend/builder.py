@@ -33,6 +33,7 @@ def build_job(
         retain=prompt.scope is not None,
         endless=most > info.context or (options.ignore_eos and options.max_tokens is None),
         salt=options.cache_salt,
+        background=2 * request.background,  # after the prefill of a message that is being typed
     )
     job: GenerationJob
     if options.beams > 1:
@@ -73,7 +74,7 @@ def _root_branch(request: Request, tokenizer: Tokenizer, info: Info) -> Branch:
         eog_ids=tokenizer.eog_ids | prompt.eog_ids,
         ignore_eos=options.ignore_eos,
         transforms=[*options.transform, *([MinTokens(options.min_tokens)] if options.min_tokens else [])],
-        constraint=Constraint.compile(kind, getattr(options, kind), tokenizer) if kind else None,
+        constraint=Constraint.compile(kind, getattr(options, kind), tokenizer, prompt.prefill) if kind else None,
     )
     scope = CacheScope() if prompt.scope is None or options.reproducible else prompt.scope
     return Branch(

@@ -18,6 +18,7 @@ from unspool.engine.window import Window
 from unspool.frontend import inputs
 from unspool.frontend.builder import build_job, fit_long_prompt
 from unspool.frontend.continuations import ContinuationIndex
+from unspool.frontend.idle import IdleWorker
 from unspool.frontend.options import Options, resolve
 from unspool.frontend.output import OutputStream
 from unspool.frontend.reply import Reply
@@ -36,6 +37,7 @@ class EngineClient:
         self.continuations = ContinuationIndex()
         self._template = template
         self.engine = Engine(backend, draft_model)
+        self.idle = IdleWorker(self.engine)
         weakref.finalize(self, self.engine.close_when_idle)
 
     @cached_property
@@ -58,7 +60,7 @@ class EngineClient:
 
     def new_reply(self, options: Options, *, held: bool = False) -> Reply:
         seed = secrets.randbits(31) if options.seed < 0 else options.seed
-        return Reply(OutputStream(self.engine, held=held), seed)
+        return Reply(OutputStream(self.engine, held=held), seed, getattr(options.json_schema, "model", None))
 
     def submit(self, requests: Iterable[tuple[Request, OutputStream]]) -> list[GenerationJob]:
         """Start requests in the same step. If any is refused, none starts."""

@@ -20,8 +20,8 @@ MIN_EVIDENCE = 48
 """Tokens that a caller must share with an earlier request to get its shifted cells. Strangers share short exchanges."""
 
 _MAX_SCOPES = 1024
-_MAX_UNITS = 2**22
-_PER_SCOPE = 2  # the newest entries, so that a retry of the last turn is found too
+_MAX_BYTES = 2**26
+_PER_SCOPE = 4  # the two newest entries of each kind, so that a retry of the last turn is found too
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,12 @@ class Entry:
     reply_length: int
     """How many of the last units are the reply, which clients often alter."""
     details: Any = None
+    details_bytes: int = 0
+
+    @property
+    def num_bytes(self) -> int:
+        """Roughly."""
+        return 4 * len(self.recent) + self.details_bytes
 
 
 @dataclass(frozen=True)
@@ -86,26 +92,29 @@ class ContinuationIndex:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._entries: OrderedDict[CacheScope, list[Entry]] = OrderedDict()
-        self._num_units = 0
+        self._num_bytes = 0
 
     def add(self, entry: Entry) -> None:
         with self._lock:
             entries = [*self._pop(entry.scope), entry][-_PER_SCOPE:]
             self._entries[entry.scope] = entries
-            self._num_units += sum(len(kept.recent) for kept in entries)
-            while len(self._entries) > _MAX_SCOPES or (self._num_units > _MAX_UNITS and len(self._entries) > 1):
+            self._num_bytes += sum(kept.num_bytes for kept in entries)
+            while len(self._entries) > _MAX_SCOPES or (self._num_bytes > _MAX_BYTES and len(self._entries) > 1):
                 self._pop(next(iter(self._entries)))
+
+    def with_key(self, key: Hashable) -> list[Entry]:
+        """Newest first."""
+        with self._lock:
+            return [entry for own in reversed(self._entries.values()) for entry in own[::-1] if entry.key == key]
 
     def find(self, key: Hashable, history: str, *, probe: int, trimmed_anywhere: bool = False) -> list[Match]:
         """All alignments with entries: first those that reach furthest into `history`, and of equals the newest.
 
         They are found by searching for `probe` units. Unless `trimmed_anywhere`, a caller trims right after the head.
         """
-        with self._lock:
-            entries = [entry for own in reversed(self._entries.values()) for entry in own[::-1] if entry.key == key]
         matches = [
             match
-            for entry in entries
+            for entry in self.with_key(key)
             if history.startswith(entry.head)
             for match in _alignments(entry, history, probe, trimmed_anywhere)
             # Leaving part of the history out is worth it only if most of the window is kept.
@@ -115,7 +124,7 @@ class ContinuationIndex:
 
     def _pop(self, scope: CacheScope) -> list[Entry]:
         entries = self._entries.pop(scope, [])
-        self._num_units -= sum(len(entry.recent) for entry in entries)
+        self._num_bytes -= sum(entry.num_bytes for entry in entries)
         return entries
 
 

@@ -63,6 +63,20 @@ class Usage:
         return self.prompt_tokens + self.completion_tokens
 
 
+@dataclass(frozen=True)
+class Timings:
+    """How long a reply took. A figure is 0 if the reply ended before it could be taken."""
+
+    queued: float
+    """Seconds from the call until the engine took it up: planning, and waiting for earlier turns or for room."""
+    first_token: float
+    """Seconds from the call until the first token."""
+    prompt_rate: float
+    """Tokens a second in prefill. Cached tokens do not count."""
+    decode_rate: float
+    """Tokens a second after the first, of all choices together."""
+
+
 @dataclass(frozen=True, slots=True)
 class Finish:
     """The last event."""

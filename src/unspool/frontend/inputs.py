@@ -6,7 +6,7 @@ from typing import Any
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.engine.window import SINKS, Segment, Window, require_room
-from unspool.errors import InputError
+from unspool.errors import InputError, OptionError
 from unspool.frontend.options import Options
 from unspool.frontend.request import Prompt
 
@@ -40,6 +40,8 @@ def with_bos(tokens: list[int], tokenizer: Tokenizer) -> list[int]:
 
 
 def raw_prompt(given: str | Iterable[int], options: Options, tokenizer: Tokenizer, context: int) -> Prompt:
+    if options.prefill:
+        raise OptionError("prefill starts a chat's reply. For a raw prompt, put that text at the prompt's end.")
     tokens = with_bos(tokenizer.encode(given), tokenizer) if isinstance(given, str) else token_ids(given, tokenizer)
     if not tokens:
         if tokenizer.bos_id is None:

@@ -42,6 +42,8 @@ class GenerateOptions(TypedDict, total=False):
     """A beam's score is its log-probability over length to this power."""
     logprobs: int | None
     """Report each token's log-probability, with this many alternatives."""
+    prefill: str | None
+    """In a chat, the start of the reply, which the model goes on from."""
     banned: Iterable[str] | None
     """Phrases that must not appear, in any letter case."""
     json_schema: str | Mapping[str, Any] | type | None

@@ -69,6 +69,7 @@ class Options(Checked):
     logprobs: int | None = param(
         None, "Report each token's log-probability, with this many alternatives.", kind=int, parse=_alternatives
     )
+    prefill: str = param("", "In a chat, the start of the reply, which the model goes on from.")
     banned: tuple[str, ...] = param((), "Phrases that must not appear, in any letter case.", parse=strings)
     json_schema: str | None = param(
         None,

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, suppress
 from dataclasses import replace
@@ -9,7 +10,7 @@ from dataclasses import replace
 from unspool.engine.jobs.generation import GenerationResult
 from unspool.engine.sequence import Job
 from unspool.engine.thread import Engine
-from unspool.frontend.events import Event, Finish, TextDelta, Usage
+from unspool.frontend.events import Event, Finish, TextDelta, Timings, Usage
 from unspool.frontend.parser import ReplyParser
 from unspool.frontend.request import Prompt
 from unspool.sampling.logprobs import TokenReport
@@ -19,6 +20,7 @@ class OutputStream:
     def __init__(self, engine: Engine, *, held: bool = False) -> None:
         """If it is `held`, readers learn of its end only after `release`. That lets a chat commit the reply first."""
         self._engine = engine
+        self._created = time.perf_counter()
         self._changed = threading.Condition()
         self._job: Job | None = None
         self._cancel_on_attach = False
@@ -41,8 +43,10 @@ class OutputStream:
         if prompt.reasoning_opening is not None:
             self._parsers = [ReplyParser(prompt.reasoning_opening, prompt.tool_format) for _ in range(num_choices)]
         with self._changed:
+            self._raw += [(choice, prompt.prefill, []) for choice in range(num_choices) if prompt.prefill]
             self._job, cancel = job, self._cancel_on_attach
             self._changed.notify_all()
+            self._wake()
         if cancel:
             self._engine.cancel(job)
 
@@ -102,6 +106,18 @@ class OutputStream:
         result = self.result()
         generated = sum(len(choice.tokens) for choice in result.choices)
         return Usage(self._prompt_tokens, generated, result.num_cached, result.window.dropped)
+
+    def timings(self) -> Timings:
+        result = self.result()
+        times = result.times
+        decoded = sum(max(0, len(choice.tokens) - 1) for choice in result.choices)
+        prefill, decoding = times.first_logits - times.started, times.last_logits - times.first_logits
+        return Timings(
+            max(0.0, times.started - self._created),
+            max(0.0, times.first_logits - self._created),
+            times.num_prefilled / prefill if prefill > 0 else 0.0,
+            decoded / decoding if decoding > 0 else 0.0,
+        )
 
     def events(self) -> Generator[Event, None, None]:
         """The first choice's events, from its start. Leaving the loop early cancels the request."""

@@ -1,13 +1,15 @@
 """`Reply`, the library's handle on a request that runs in the background."""
 
 import asyncio
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
 from typing import Any
 
 from unspool.engine.jobs.branch import Choice, FinishReason
-from unspool.frontend.events import Event, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
+from unspool.errors import InputError
+from unspool.frontend.events import Event, ReasoningDelta, TextDelta, Timings, ToolCallArguments, ToolCallStart, Usage
 from unspool.frontend.output import OutputStream
 from unspool.sampling.logprobs import TokenReport
 from unspool.text.parsers.base import CallPiece
@@ -23,19 +25,35 @@ class Delta:
     logprobs: list[TokenReport] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Source:
+    """A passage that the model saw."""
+
+    file: str
+    """The document's name, or the like of "message 3" for a long message."""
+    place: str
+    """Such as "page 3" or "line 12"; "whole" for all of the document."""
+    text: str
+    start: int
+    """The character of the document's text where it starts."""
+
+
 class Reply:
     """Iterate over it to stream its text, or read any result to wait for the end.
 
     `async for` and `await reply` do the same without blocking. Leaving a loop early cancels the reply.
     """
 
-    def __init__(self, output: OutputStream, seed: int) -> None:
+    def __init__(self, output: OutputStream, seed: int, schema_model: Any = None) -> None:
         self.seed = seed
         """The seed that it is sampled with, given or fresh."""
         self.speaker: str | None = None
         """Who is speaking, in a room."""
         self.output = output
+        self.ran_out_of_steps = False
+        self._schema_model = schema_model
         self._recalled: list[int] = []
+        self._sources: list[Source] = []
         self._awaiting: dict[object, Generator[Any, None, Reply]] = {}
 
     def __iter__(self) -> Iterator[str]:
@@ -127,14 +145,36 @@ class Reply:
         self._recalled = indices
 
     @property
+    def sources(self) -> list[Source]:
+        """The passages of documents that the model saw for this message. Waits as `recalled` does."""
+        self.output.wait_for_start()
+        return self._sources
+
+    @sources.setter
+    def sources(self, sources: list[Source]) -> None:
+        self._sources = sources
+
+    @property
     def choices(self) -> list[Choice]:
         """One for each of `n`; under `beams`, best first. The other properties speak of the first."""
         return self.output.result().choices
 
     @property
     def text(self) -> str:
-        """The reply, without its prompt, reasoning, tool calls or stop string."""
+        """The reply with any `prefill`, and without its prompt, reasoning, tool calls or stop string."""
         return self.choices[0].text
+
+    @property
+    def parsed(self) -> Any:
+        """The text as a JSON value, or as an instance of the Pydantic model that was given as `json_schema`."""
+        text = self.text
+        try:
+            return self._schema_model.model_validate_json(text) if self._schema_model else json.loads(text)
+        except (ValueError, RecursionError) as error:
+            if self.finish_reason == "length":
+                raise InputError("The reply was cut short, so its JSON is incomplete. Raise max_tokens.") from None
+            remedy = "" if self._schema_model else " Pass json_schema to hold it to JSON."
+            raise InputError(f"The reply cannot be parsed: {error}.{remedy}") from error
 
     @property
     def reasoning(self) -> str | None:
@@ -153,8 +193,8 @@ class Reply:
 
     @property
     def finish_reason(self) -> FinishReason:
-        """Why it ended: "stop", "length", "cancelled" or "transform"."""
-        return self.choices[0].finish_reason
+        """Why it ended: "stop", "length", "cancelled" or "transform"; or "max_steps", from `Chat.run`."""
+        return "max_steps" if self.ran_out_of_steps else self.choices[0].finish_reason
 
     @property
     def logprobs(self) -> list[TokenReport] | None:
@@ -165,3 +205,8 @@ class Reply:
     def usage(self) -> Usage:
         """How many tokens were read, generated, reused and left out."""
         return self.output.usage()
+
+    @property
+    def timings(self) -> Timings:
+        """How long it waited, and how fast it read and wrote."""
+        return self.output.timings()

@@ -33,6 +33,8 @@ class Prompt:
     """Set if the reply may hold a reasoning block: that block's opening tag if the prompt ends in it, or else ""."""
     tool_format: ToolFormat | None = None
     """Set if the reply may hold tool calls."""
+    prefill: str = ""
+    """The start of the reply, with which the tokens end."""
     media: Sequence[Media] = ()
     """The images that negative token ids refer to."""
 
@@ -44,3 +46,5 @@ class Request:
     seed: int
     variants: Sequence[tuple[Sampler, int]] = ()
     """Samplers and seeds. If there are any, the reply has one choice for each, in place of `options.n`."""
+    background: bool = False
+    """Whether it runs only while the engine has nothing else to do."""

@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from unspool._utils import files
 from unspool.errors import InputError, ModelError
 
+Purpose = Literal["generate", "encode", "any"]
+"""What a model is fetched for. A checkpoint of another kind is refused before its weights are."""
+
 _OTHER_HEADS = ("MaskedLM", "Classification", "QuestionAnswering", "ForCTC")
-_ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "mpnet", "deberta-v2", "modernbert")
+ENCODERS = ("bert", "distilbert", "roberta", "xlm-roberta", "albert", "electra", "mpnet", "deberta-v2", "modernbert")
 
 
 def read_settings(path: Path) -> dict[str, Any]:
@@ -28,14 +31,14 @@ def require_causal(name: str, config: Mapping[str, Any]) -> None:
     if config.get("is_encoder_decoder"):
         kind = "an encoder-decoder model"
     elif any(head.endswith(_OTHER_HEADS) for head in heads) or (
-        config.get("model_type") in _ENCODERS and not config.get("is_decoder")
+        config.get("model_type") in ENCODERS and not config.get("is_decoder")
     ):
         kind = "an encoder or a classifier"
     else:
         return
     raise ModelError(
         f"{name} is {kind} ({config.get('model_type')}), which does not continue text token by token. "
-        "Choose a causal language model."
+        "Choose a causal language model, or open an encoder with load_embedder or load_reranker."
     )
 
 

@@ -8,23 +8,25 @@ from pathlib import Path
 from unspool._utils import files
 from unspool.errors import ModelError
 from unspool.hub import names
+from unspool.hub.kinds import ENCODERS, Purpose, read_settings
 from unspool.hub.names import ModelName
 from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel
 
 _DEFAULT_TAG = "Q8_0"
-_SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", ".tiktoken")
+_SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", "vocab.txt", ".tiktoken")
+_POOLING = "Pooling/config.json"
 _WHOLE = ".whole"  # marks a finished download of a checkpoint
 
 
-def gguf_for(name: ModelName) -> StoredModel:
+def gguf_for(name: ModelName, purpose: Purpose = "generate") -> StoredModel:
     place, tag = name
     if isinstance(place, Path):
-        return _local(place, tag) if place.is_dir() else StoredModel(str(place), "", place)
+        return _local(place, tag, purpose) if place.is_dir() else StoredModel(str(place), "", place)
     kept = ModelFolder(place)
     if stored := kept.find(tag or UNTAGGED):
         return stored
     with kept.locked():
-        return kept.find(tag or UNTAGGED) or kept.record(tag or UNTAGGED, _fetch(place, tag, kept))
+        return kept.find(tag or UNTAGGED) or kept.record(tag or UNTAGGED, _fetch(place, tag, kept, purpose))
 
 
 def folder_for(name: ModelName, *, code: bool = False) -> Path:
@@ -51,7 +53,7 @@ def _listing(folder: Path) -> list[str]:
         raise ModelError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None
 
 
-def _local(folder: Path, tag: str | None) -> StoredModel:
+def _local(folder: Path, tag: str | None, purpose: Purpose) -> StoredModel:
     listing = _listing(folder)
     if chosen := _ready_made(str(folder), listing, tag):
         projector = names.choose_projector(listing)
@@ -63,7 +65,7 @@ def _local(folder: Path, tag: str | None) -> StoredModel:
     if stored := kept.find(tag or _DEFAULT_TAG):
         return stored
     with kept.locked():
-        return _converted(str(folder), folder, tag, kept)
+        return _converted(str(folder), folder, tag, kept, purpose)
 
 
 def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
@@ -73,11 +75,12 @@ def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
     return chosen
 
 
-def _fetch(repo: str, tag: str | None, kept: ModelFolder) -> StoredModel:
+def _fetch(repo: str, tag: str | None, kept: ModelFolder, purpose: Purpose) -> StoredModel:
     from unspool.hub import convert, remote
 
-    if folder := _checkpoint_at_hand(repo, kept):
-        return _converted(repo, folder, tag, kept)
+    folder = _checkpoint_at_hand(repo, kept)
+    if folder and (purpose == "generate" or _has_pooling(folder)):
+        return _converted(repo, folder, tag, kept, purpose)
     listing, revision = remote.list_files(repo)
     if chosen := _ready_made(repo, listing, tag):
         projector = names.choose_projector(listing)
@@ -86,18 +89,26 @@ def _fetch(repo: str, tag: str | None, kept: ModelFolder) -> StoredModel:
         return StoredModel(repo, label, kept.downloads / chosen, kept.downloads / projector if projector else None)
     _require_safetensors(repo, listing)
     remote.download(repo, revision, ["config.json"], kept.downloads)
-    convert.check(kept.downloads, repo, tag or _DEFAULT_TAG)  # before the weights, which may be huge
-    return _converted(repo, _download_checkpoint(repo, kept, listing, revision), tag, kept)
+    convert.check(kept.downloads, repo, tag or _DEFAULT_TAG, purpose)  # before the weights, which may be huge
+    return _converted(repo, _download_checkpoint(repo, kept, listing, revision), tag, kept, purpose)
 
 
-def _converted(name: str, folder: Path, tag: str | None, kept: ModelFolder) -> StoredModel:
+def _converted(name: str, folder: Path, tag: str | None, kept: ModelFolder, purpose: Purpose) -> StoredModel:
     from unspool.hub import convert
 
     tag = tag or _DEFAULT_TAG
     if stored := kept.find(tag):
         return stored
     target = kept.folder / f"{tag}.gguf"
-    return kept.record(tag, StoredModel(name, tag, target, convert.convert(folder, name, tag, target)))
+    return kept.record(tag, StoredModel(name, tag, target, convert.convert(folder, name, tag, target, purpose)))
+
+
+def _has_pooling(folder: Path) -> bool:
+    """An embedder that was fetched for transformers lacks its pooling, and would be converted with the wrong one."""
+    config = read_settings(folder / "config.json")
+    is_embedder = config.get("model_type") in ENCODERS and "Classification" not in str(config.get("architectures"))
+    known_to_have_none = (folder / _WHOLE).exists() and not (folder / "modules.json").exists()
+    return not is_embedder or known_to_have_none or any(folder.glob(f"*{_POOLING}"))
 
 
 def _weights(listing: Iterable[str]) -> list[str]:
@@ -123,6 +134,7 @@ def _download_checkpoint(
     _require_safetensors(repo, listing)
     endings = (*_SIDE_FILES, ".py") if code else _SIDE_FILES
     side_files = [file for file in listing if "/" not in file and file.endswith(endings)]
+    side_files += [file for file in listing if file.count("/") == 1 and file.endswith(_POOLING)]
     remote.download(repo, revision, [*side_files, *_weights(listing)], kept.downloads)
     files.write_text(kept.downloads / _WHOLE, "")
     return kept.downloads

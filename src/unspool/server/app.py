@@ -13,7 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 import unspool
 from unspool._utils import threads
 from unspool._utils.discovery import submodules
-from unspool.api.model import Model
+from unspool.api.model import EmbedderOption, Model
 from unspool.chat.storage.store import Store
 from unspool.errors import UnspoolError
 from unspool.sampling import Sampler
@@ -53,6 +53,7 @@ def create_app(
     hosts: Collection[str] = (),
     origins: Collection[str] = (),
     queue: int = 128,
+    embedder: EmbedderOption = "default",
 ) -> FastAPI:
     """An ASGI application. Without a `store`, the page's chats last as long as it does."""
     keys = {key: account_name(key) for key in ([api_key] if isinstance(api_key, str) else api_key or ()) if key}
@@ -69,7 +70,7 @@ def create_app(
     app = FastAPI(
         title="Unspool", version=version, docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=lifespan
     )
-    service = Service(model, presets or {}, queue)
+    service = Service(model, presets or {}, queue, embedder)
     for protocol in submodules("unspool.server.protocols"):
         app.include_router(protocol.router(service))
     app.include_router(routes.router(service, stores))

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from unspool.api.model import Model
@@ -35,6 +35,8 @@ class ChatRequest:
     options: Mapping[str, Any]
     tools: list[dict[str, Any]] | None = None
     template_options: Mapping[str, Any] | None = None
+    memory: Mapping[str, Any] = field(default_factory=dict)
+    """`recall`, `embedder` and `summarize`."""
     subject = "messages"
     num_prompts = 1
 
@@ -60,6 +62,7 @@ class ChatRequest:
             template_options=self.template_options,
             reproducible=self.options.get("reproducible"),
             cache_salt=self.options.get("cache_salt"),
+            **self.memory,
         )
         yield chat.respond(**self.options)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from unspool.api.model import Model
+from unspool.api.model import EmbedderOption, Model
 from unspool.frontend.reply import Reply
 from unspool.sampling import Sampler
 from unspool.server.errors import APIError
@@ -29,8 +29,11 @@ class Admission:
 
 
 class Service:
-    def __init__(self, model: Model, presets: Mapping[str, Sampler], queue: int) -> None:
+    def __init__(
+        self, model: Model, presets: Mapping[str, Sampler], queue: int, embedder: EmbedderOption = "default"
+    ) -> None:
         self.model = model
+        self.embedder = embedder
         self.presets = presets
         self.created = int(time.time())
         self._capacity = model.info.max_sequences + queue

@@ -93,7 +93,13 @@ class ChatTemplate:
         """
         variables = {**self._variables, "strftime_now": now.strftime, **options, "add_generation_prompt": prompt}
         seconds = _SECONDS + _SECONDS_EACH * len(entries)
-        enclosed = [{**entry, "content": marks.enclose(entry["content"], at)} for at, entry in enumerate(entries)]
+        # Templates test whether a message with tool calls has any text, so an empty one gets no marks.
+        enclosed = [
+            {**entry, "content": marks.enclose(entry["content"], at)}
+            if entry["content"] or "tool_calls" not in entry
+            else entry
+            for at, entry in enumerate(entries)
+        ]
         last_user = [at for at, entry in enumerate(entries) if entry["role"] == "user"][-1:]
         needed = [at for at, entry in enumerate(entries) if entry["role"] == "system" and entry["content"].strip()]
         lead = [{"role": "system", "content": preface}] if preface else []

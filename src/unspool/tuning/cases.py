@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from unspool._utils import files, tables
+from unspool._utils.strings import checked_text
 from unspool.chat import importing
-from unspool.chat.message import checked_text, parse_messages
+from unspool.chat.message import parse_messages
 from unspool.errors import InputError
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "data").glob("*.jsonl"))}

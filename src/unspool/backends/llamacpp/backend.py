@@ -12,6 +12,7 @@ import numpy as np
 from unspool._utils.images import Image
 from unspool.backends.base import Backend, Chunk, Info, Interrupted, Logits, Media
 from unspool.backends.llamacpp import native
+from unspool.backends.llamacpp.batch import fill_batch
 from unspool.backends.llamacpp.kernels import Session
 from unspool.backends.llamacpp.native import lib
 from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
@@ -31,11 +32,6 @@ _SHORTEST_INTERRUPTIBLE = 2  # tokens
 
 # llama.cpp asks "stop?" at every node of the graph. C's strlen of a one-byte flag answers without the GIL.
 _strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctypes.CDLL(None)).strlen, ctypes.c_void_p)
-
-_clear_batch = native.keeping_gil("llama_batch_ext_clear")
-_add_token = native.keeping_gil("llama_batch_ext_add_token")
-_set_position = native.keeping_gil("llama_batch_ext_set_pos")
-_want_logits = native.keeping_gil("llama_batch_ext_set_output_logits")
 
 
 class LlamaBackend(Backend):
@@ -133,35 +129,18 @@ class LlamaBackend(Backend):
         lib.llama_set_causal_attn(self._context, not sees_ahead)
         try:
             for first in range(0, len(rows), step):
-                _clear_batch(self._batch)
+                lib.llama_batch_ext_clear(self._batch)
                 for index, row in enumerate(rows[first : first + step]):
                     embedding = lib.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
                     lib.llama_batch_ext_add_embd(self._batch, sequence, embedding)
                     position[0] = start + first + index
-                    _set_position(self._batch, index, position)
+                    lib.llama_batch_ext_set_pos(self._batch, index, position)
                 self._process(0)
         finally:
             lib.llama_set_causal_attn(self._context, True)
 
-    def _fill_batch(self, chunks: Sequence[Chunk]) -> int:
-        """Returns the number of tokens."""
-        batch, position = self._batch, (lib.llama_pos * 4)()
-        _clear_batch(batch)
-        count = 0
-        for chunk in chunks:
-            first_output = chunk.start + len(chunk.tokens) - chunk.num_logits
-            for at, token in enumerate(chunk.tokens, chunk.start):
-                if _add_token(batch, chunk.sequence, token) < 0:
-                    raise BackendError(f"llama.cpp refused token {token} as entry {count} of a batch.")
-                position[0] = at
-                _set_position(batch, count, position)
-                if at >= first_output:
-                    _want_logits(batch, count, True)
-                count += 1
-        return count
-
     def _forward_text(self, chunks: Sequence[Chunk]) -> list[Logits]:
-        if count := self._fill_batch(chunks):
+        if count := fill_batch(self._batch, chunks):
             self._process(count)
         rows = sum(chunk.num_logits for chunk in chunks)
         logits = np.empty((0, self.tokenizer.size), np.float32)
@@ -228,7 +207,7 @@ class LlamaBackend(Backend):
 
     def save(self, sequence: int) -> bytes:
         if sequence in self._unrotated:  # shifted keys are rotated by the next evaluation, even one without room
-            self._process(self._fill_batch([Chunk(self._spare, [0], 0, 0)]), tolerated=_NO_ROOM)
+            self._process(fill_batch(self._batch, [Chunk(self._spare, [0], 0, 0)]), tolerated=_NO_ROOM)
             self.truncate(self._spare, 0)
         size = lib.llama_state_seq_get_size(self._context, sequence)
         buffer = (ctypes.c_uint8 * size)()

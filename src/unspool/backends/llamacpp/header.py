@@ -41,6 +41,11 @@ class Header:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.paths)
 
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it gives vectors or scores, and not text."""
+        return self.metadata.get(f"{self.architecture}.attention.causal") is False or self.number("pooling_type") > 0
+
     def number(self, key: str, default: int = 0) -> int:
         """One of the architecture's whole numbers; the largest, if it differs by layer."""
         value = self.metadata.get(f"{self.architecture}.{key}")

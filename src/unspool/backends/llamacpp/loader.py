@@ -102,7 +102,7 @@ def _projector(header: Header, settings: Settings, own: Path | None) -> Path | N
 def _not_causal(header: Header) -> ModelError:
     return ModelError(
         f"{header.paths[0]} is a {header.architecture} model, which does not write text token by token. "
-        "Encoders, encoder-decoders and diffusion models are not supported: choose a causal language model."
+        "Choose a causal language model, or open an encoder with load_embedder or load_reranker."
     )
 
 

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from unspool._utils import files
+from unspool.backends.llamacpp import encoder_keys
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.errors import ModelError, UnspoolError
 
@@ -59,11 +60,14 @@ def _load(path: str, lora: str, projector: str) -> None:
     from unspool.backends.llamacpp import native
     from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
 
-    model = native.load_model(read_header(Path(path)).paths, n_gpu_layers=0, use_extra_bufts=False)
-    tokenizer = LlamaTokenizer(model)
-    tokenizer.encode(_EVERY_BYTE)
-    tokenizer.decode(range(tokenizer.size))
-    context = native.new_context(model, n_ctx=256, n_batch=8, n_ubatch=8, op_offload=False)  # builds the graph
+    header = read_header(Path(path))
+    model = native.load_model(header.paths, n_gpu_layers=0, use_extra_bufts=False)
+    if header.metadata.get(encoder_keys.TOKENIZER) is None:
+        tokenizer = LlamaTokenizer(model)
+        tokenizer.encode(_EVERY_BYTE)
+        tokenizer.decode(range(tokenizer.size))
+    sizes = {"n_ctx": 256, "n_batch": 8, "n_ubatch": 8, "embeddings": header.is_encoder}
+    context = native.new_context(model, op_offload=False, **sizes)  # builds the graph
     if lora:
         native.apply_adapter(model, context, Path(lora), 1.0)
     if projector:

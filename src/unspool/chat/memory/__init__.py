@@ -1,1 +1,1 @@
-"""Retrieval of turns that have left the context window."""
+"""What brings back text that is outside the window: recall, the search of documents, and the summary."""

@@ -1,65 +1,102 @@
-"""A full-text index of a conversation's messages, in an in-memory SQLite database."""
+"""The words and the embeddings of distinct passages.
 
-import sqlite3
+It is only ever added to, so forks share it. Each searches just the rows that its own texts have.
+"""
+
+import hashlib
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
 
-from unspool.chat.message import Message
-from unspool.errors import OptionError
+import numpy as np
+from numpy.typing import NDArray
+
 from unspool.text.terms import terms
 
-_DEFAULT_BUDGET = 192  # tokens
-MAX_POSTINGS = 32  # the newest messages read for each term, which bounds the work however long the history is
+Rows = NDArray[np.int32]
+Floats = NDArray[np.float32]
+
+STORED = np.dtype("<f2")
+"""Vectors are stored in 16 bits, and rounded so from the start, so that a resumed chat recalls the same."""
 
 
-class MessageIndex:
-    """Only ever added to, so forks share it: an entry counts for a history that still holds that very message."""
-
+class PassageIndex:
     def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.num_bytes = 0
+        """Roughly, with the vectors."""
         self._lock = threading.Lock()
-        self._entries: list[tuple[int, Message]] = []
-        self._db = sqlite3.connect(":memory:", check_same_thread=False, isolation_level=None)
-        self._db.execute("CREATE VIRTUAL TABLE said USING fts5(terms, content='', detail=none, columnsize=0)")
+        self._rows: dict[str, int] = {}
+        self._postings: dict[str, array[int]] = {}
+        self._lengths, self._questions = array("i"), array("b")
+        self._vectors: Floats = np.zeros((0, 0), np.float32)
+        self._embedded = array("b")
 
-    def add(self, history: Sequence[Message], indices: Sequence[int]) -> None:
-        rows = [" ".join(terms(history[index].content, common=False)) for index in indices]
+    def row_of(self, text: str) -> int:
+        if (row := self._rows.get(text)) is not None:
+            return row
+        words = terms(text, common=False)
         with self._lock:
-            self._db.execute("BEGIN")
-            self._db.executemany("INSERT INTO said(rowid, terms) VALUES (?, ?)", enumerate(rows, len(self._entries)))
-            self._db.execute("COMMIT")
-            self._entries += [(index, history[index]) for index in indices]
+            if (row := self._rows.get(text)) is None:
+                row = len(self.texts)
+                self.texts.append(text)
+                self._lengths.append(len(words))
+                self._questions.append(text.endswith(("?", "？")) and not any(mark in text for mark in ".!。"))
+                self._embedded.append(False)
+                for word in words:
+                    self._postings.setdefault(word, array("i")).append(row)
+                self._rows[text] = row
+                self.num_bytes += 200 + 2 * len(text)
+            return row
 
-    def search(self, term: str, history: Sequence[Message]) -> list[int]:
-        query = "SELECT rowid FROM said WHERE said MATCH ? ORDER BY rowid DESC LIMIT ?"
+    def containing(self, word: str, rows: Rows) -> NDArray[np.bool_]:
         with self._lock:
-            entries = [self._entries[row] for (row,) in self._db.execute(query, (f'"{term}"', MAX_POSTINGS))]
-        return [index for index, message in entries if index < len(history) and history[index] is message]
+            found = np.zeros(len(self.texts), bool)
+            found[np.array(self._postings.get(word, ()), np.intp)] = True
+        return found[rows]
 
+    def lengths(self, rows: Rows) -> Rows:
+        """In distinct words."""
+        with self._lock:
+            return np.array(self._lengths, np.int32)[rows]
 
-@dataclass
-class RecallMemory:
-    """A conversation's recall budget, and how far its history has been indexed. A fork takes a shallow copy."""
+    def are_questions(self, rows: Rows) -> NDArray[np.bool_]:
+        with self._lock:
+            return np.array(self._questions, bool)[rows]
 
-    budget: int
-    index: MessageIndex
-    indexed: int = 0
-    """How many leading messages are in the index."""
+    def are_embedded(self, rows: Rows) -> NDArray[np.bool_]:
+        with self._lock:
+            return np.array(self._embedded, bool)[rows]
 
-    @classmethod
-    def of(cls, setting: object, context: int) -> "RecallMemory | None":
-        if not isinstance(setting, int) or setting < 0:
-            raise OptionError(f"recall must be True, False or a budget in tokens, not {setting!r:.40}.")
-        budget = min(_DEFAULT_BUDGET, context // 4) if setting is True else min(setting, context // 2)
-        return cls(budget, MessageIndex()) if setting else None
+    def similarities(self, query: Floats, rows: Rows) -> Floats:
+        """0 for a row that has no vector yet."""
+        with self._lock:
+            vectors, found = self._vectors[: len(self.texts)], np.zeros(len(self.texts), np.float32)
+        if len(vectors):  # without BLAS, whose threads would go on spinning beside the model's
+            found[: len(vectors)] = np.einsum("ij,j->i", vectors, query)
+        return found[rows]
 
-    def catch_up(self, history: Sequence[Message], length: int) -> None:
-        self.index.add(history, range(self.indexed, length))
-        self.indexed = max(self.indexed, length)
+    def set_vectors(self, rows: Sequence[int], vectors: Floats) -> None:
+        with self._lock:
+            if max(rows) >= len(self._vectors):
+                larger = np.zeros((len(self.texts) * 5 // 4 + 16, vectors.shape[1]), np.float32)
+                larger[: len(self._vectors), : self._vectors.shape[1]] = self._vectors
+                self.num_bytes, self._vectors = self.num_bytes + larger.nbytes - self._vectors.nbytes, larger
+            self._vectors[rows] = vectors.astype(STORED)
+            for row in rows:
+                self._embedded[row] = True
 
-    def revise(self, history: Sequence[Message], at: int) -> None:
-        if at < self.indexed:
-            self.index.add(history, [at])
+    def export_vectors(self, rows: Iterable[int]) -> dict[bytes, bytes]:
+        """By a digest of the passage."""
+        return {self._digest(row): self._vectors[row].astype(STORED).tobytes() for row in rows}
 
-    def rewind(self, length: int) -> None:
-        self.indexed = min(self.indexed, length)
+    def import_vectors(self, rows: Iterable[int], stored: Mapping[bytes, bytes], size: int) -> list[int]:
+        """Returns the rows that `stored` has a usable vector for."""
+        found = {row: data for row in rows if len(data := stored.get(self._digest(row), b"")) == size * STORED.itemsize}
+        if found:
+            vectors = np.frombuffer(b"".join(found.values()), STORED).reshape(-1, size)
+            self.set_vectors(list(found), np.nan_to_num(vectors.astype(np.float32), posinf=0, neginf=0))
+        return list(found)
+
+    def _digest(self, row: int) -> bytes:
+        return hashlib.sha256(self.texts[row].encode(errors="replace")).digest()[:12]

@@ -1,89 +1,100 @@
-"""Retrieve turns that have left the window and share rare words with a new message, scored by IDF."""
+"""Quote the passages of earlier messages that bear on a new one, in the order in which they were said."""
 
-import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Container, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from datetime import date, datetime
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
 
 from unspool.backends.tokenizer import Tokenizer
-from unspool.chat.memory.index import MAX_POSTINGS, MessageIndex
+from unspool.chat.memory.memory import Memory
+from unspool.chat.memory.passages import Passage, PassageList
+from unspool.chat.memory.ranking import CONVERSATION
+from unspool.chat.memory.selection import runs, select
 from unspool.chat.message import Message
-from unspool.text.terms import terms
+from unspool.chat.prompt.preface import PassageKey, Preface
 
-_TERMS = 48
-_MOST_TURNS = 5
-_NEAR_THE_BEST = 0.75
-_LEAST_SHARE = 0.15  # of the new message's weight that a turn must match
-_REPLY_WEIGHT = 0.6  # a reply only repeats or guesses at what the user has said
-_SENTENCE = re.compile(r"[^.!?。！？\n]+(?:[.!?。！？]+(?=\S)[^.!?。！？\n]+)*[.!?。！？]*")
-_SPEAKERS = {"user": "I", "assistant": "you"}  # the quotations stand in the user's turn
-
-
-class Recalled(NamedTuple):
-    text: str = ""
-    """To stand before the new message."""
-    indices: tuple[int, ...] = ()
+_SPEAKERS = {"user": "I", "assistant": "You", "tool": "A tool"}  # the quotations stand in the user's turn
+_TIME_OF_DAY = re.compile(r"(?i)(\bat )?\b\d{1,2}:\d\d(:\d\d)?( ?[ap]\.?m\b\.?)?( on\b)?")
 
 
 def recall(
-    index: MessageIndex,
+    memory: Memory,
     history: Sequence[Message],
+    length: int,
     question: str,
     *,
-    present: Container[int],
-    turn_of: Callable[[int], range],
+    present: Collection[int],
+    quoted: Collection[PassageKey],
     budget: int,
     tokenizer: Tokenizer,
-) -> Recalled:
-    """The turns that share the rarest words with `question` and are not `present`, within `budget` tokens."""
-    wanted = [term for term in terms(question, common=False) if len(term) > 1 or not term.isascii()]
-    wanted = wanted if len(wanted) <= _TERMS else wanted[: _TERMS // 2] + wanted[-_TERMS // 2 :]
-    scores: dict[range, float] = defaultdict(float)
-    weights: dict[str, float] = {}
-    for term in wanted:
-        matches: dict[range, float] = {}
-        for at in index.search(term, history):
-            turn = turn_of(at)
-            matches[turn] = max(matches.get(turn, 0), _weight(history[at], first=at == turn.start))
-        weights[term] = math.log((MAX_POSTINGS + 1) / max(1, len(matches)))
-        for turn, weight in matches.items():
-            scores[turn] += weights[term] * weight
-    ranking = sorted(scores, key=lambda turn: (-scores[turn], -turn.start))
-    floor = max(_NEAR_THE_BEST * max(scores.values(), default=0), _LEAST_SHARE * sum(weights.values()), 0.7)
-    chosen = [turn for turn in ranking if scores[turn] >= floor and turn.start not in present][:_MOST_TURNS]
-    left = budget - 1
-    lines: dict[int, str] = {}
-    for at in [turn.start for turn in chosen] + [at for turn in chosen[:2] for at in turn[1:]]:  # replies come last
-        opens = turn_of(at).start
-        if (at == opens or opens in lines) and (line := _excerpt(history[at], weights, left, tokenizer)):
-            lines[at] = line
-            left -= len(tokenizer.encode_text(line))
-    order = tuple(sorted(lines))
-    return Recalled("".join(lines[at] for at in order) + "\n", order) if lines else Recalled()
+) -> Preface:
+    """From the first `length` messages, less those `present`. Passages that are `quoted` already use the budget up."""
+    passages = memory.catch_up(history, length)
+    absent = ~np.isin(np.array(passages.sources), list(present))
+    order, is_relevant = memory.search(passages, question, CONVERSATION, absent)
+    if not is_relevant:
+        return Preface()
+
+    def size(text: str) -> int:
+        return len(tokenizer.encode_text(text))
+
+    def cost(passage: Passage, chosen: Sequence[Passage]) -> int:
+        message, text = history[passage.source], _plain(history[passage.source].content[passage.start : passage.end])
+        if any(other.source == passage.source for other in chosen):
+            return size(f" ... {text}")
+        heading = _heading(message)
+        is_new = all(_heading(history[other.source]) != heading for other in chosen)
+        return size(heading * is_new + _line(message, text))
+
+    places = select(passages, order[absent[order]].tolist(), budget - 1, cost)
+    places = [place for place in places if passages[place][:2] not in quoted]
+    while size(text := _quotes(history, passages, places)) > budget and places:
+        places.pop()
+    chosen = [passages[place] for place in sorted(places)]
+    indices = tuple(dict.fromkeys(passage.source for passage in chosen))
+    return Preface(quotes=text, indices=indices, passages=tuple((passage.source, passage.start) for passage in chosen))
 
 
-def _weight(message: Message, *, first: bool) -> float:
-    """A question about a thing says less about it than a statement does."""
-    return 1.0 if first and not message.content.rstrip().endswith(("?", "？")) else _REPLY_WEIGHT
+def _quotes(history: Sequence[Message], passages: PassageList, places: list[int]) -> str:
+    lines, last_heading = [], ""
+    for source, own in groupby(runs(passages, places), key=lambda run: run.source):
+        message = history[source]
+        text = " ... ".join(_plain(message.content[run.start : run.end]) for run in own)
+        heading = _heading(message)
+        lines.append(heading * (heading != last_heading) + _line(message, text))
+        last_heading = heading
+    return "".join(lines) + "\n" * bool(lines)
 
 
-def _excerpt(message: Message, weights: dict[str, float], budget: int, tokenizer: Tokenizer) -> str:
-    """One line: a short message whole, or else its sentences that match best."""
-    speaker = message.name or _SPEAKERS.get(message.role, f"the {message.role}")
+def _plain(text: str) -> str:
+    """On one line, so that it cannot pass for another quotation."""
+    return " ".join(text.split())
 
-    def line(sentences: Sequence[str]) -> str:
-        return f'Earlier {speaker} said: "{" ".join(" ".join(sentences).split())}"\n'
 
-    def fits(sentences: Sequence[str], limit: int) -> bool:
-        return len(tokenizer.encode_text(line(sentences))) <= limit
+def _line(message: Message, text: str) -> str:
+    speaker = _plain(message.name)[:64] if message.role != "tool" else ""
+    return f'{speaker or _SPEAKERS[message.role]} said: "{text}"\n'
 
-    if len(message.content) < 400 and fits([message.content], min(budget, 64)):
-        return line([message.content])
-    sentences = [sentence[:400] for sentence in _SENTENCE.findall(message.content)]
-    relevance = [sum(weights.get(term, 0) for term in terms(sentence)) for sentence in sentences]
-    kept: list[int] = []
-    for at in sorted(range(len(sentences)), key=lambda at: -relevance[at])[:3]:
-        if (relevance[at] or not kept) and fits([sentences[one] for one in [*kept, at]], budget):
-            kept.append(at)
-    return line([sentences[at] for at in sorted(kept)]) if kept else ""
+
+def _heading(message: Message) -> str:
+    day = _day(message.time or message.created)
+    return f"On {day}:\n" if day else "Earlier:\n"
+
+
+@lru_cache(maxsize=256)
+def _parsed_day(when: str | float) -> date | str:
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(when, str):
+            return datetime.fromisoformat(when).date()
+        return date.fromtimestamp(when / 1000 if when > 1e11 else when)  # JavaScript counts milliseconds
+    return _plain(_TIME_OF_DAY.sub("", when)).strip(" ,") if isinstance(when, str) else ""
+
+
+def _day(when: str | float | None) -> str:
+    """Empty if it is unknown, or today."""
+    day = _parsed_day(when) if when else ""
+    return day if isinstance(day, str) else "" if day == date.today() else f"{day.day} {day:%B %Y}"

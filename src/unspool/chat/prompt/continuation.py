@@ -21,21 +21,23 @@ class _Details(NamedTuple):
     placeholder_length: int
 
 
-def remember(index: ContinuationIndex, history: Sequence[Message], window: ChatWindow, salt: str) -> None:
+def remember(index: ContinuationIndex, history: Sequence[Message], window: ChatWindow, salt: str) -> bool:
     """Index a chat that has just been replied to, unless its window is more than the end of its history."""
     first = _head_length(history)
     num_system, indices = _num_system(history), window.visible(len(history))
-    greeting = [_essence(history[at]) for at in indices if num_system <= at < first]
+    greeting = [essence(history[at]) for at in indices if num_system <= at < first]
     visible = [at for at in indices if at >= first]
-    if not visible or visible[0] + len(visible) != len(history) or window.recalled:
-        return
+    if not visible or visible[0] + len(visible) != len(history) or window.prefaces:
+        return False
     start = visible[0]
     while start > first and _size(history[start : visible[0]]) < MIN_EVIDENCE:
         start -= 1
     recent = list(history[start:])
-    if not any(message.pinned for message in recent):
+    if is_plain := not any(message.pinned for message in recent):
         key, details = _key(history, salt), _Details(recent, greeting, window.dropped_tokens, window.placeholder_length)
-        index.add(Entry(key, window.scope, "", start - first, _units(recent), visible[0] - start, 1, details))
+        size = sum(len(message.content) + sum(len(image.data) for image in message.images) + 200 for message in recent)
+        index.add(Entry(key, window.scope, "", start - first, _units(recent), visible[0] - start, 1, details, size))
+    return is_plain
 
 
 def recognise(
@@ -48,9 +50,9 @@ def recognise(
     for match in index.find(_key(history, salt), _units(history[first:]), probe=_PROBE):
         start = first + match.new_start
         shared, ours = history[start : start + match.length], match.entry.details.messages[match.old_start :]
-        if any(_essence(old) != _essence(new) for old, new in zip(ours, shared, strict=False)):  # hashes collide
+        if any(essence(old) != essence(new) for old, new in zip(ours, shared, strict=False)):  # hashes collide
             continue
-        same_greeting = match.entry.details.greeting == list(map(_essence, history[_num_system(history) : first]))
+        same_greeting = match.entry.details.greeting == list(map(essence, history[_num_system(history) : first]))
         whole = match.is_whole and same_greeting
         proven = _size(shared) >= MIN_EVIDENCE or (whole and match.entry.num_hidden > 0)
         if proven or whole:
@@ -102,18 +104,18 @@ def _head_length(history: Sequence[Message]) -> int:
     return next((at for at, message in enumerate(history) if message.role == "user"), len(history))
 
 
-def _essence(message: Message) -> tuple[Any, ...]:
+def essence(message: Message) -> tuple[Any, ...]:
     """Clients strip what they send back, and seldom return the reasoning."""
     has_calls = bool(message.extra and "tool_calls" in message.extra)
     return message.role, message.content.strip(), message.images, has_calls
 
 
 def _key(history: Sequence[Message], salt: str) -> tuple[str, str, int]:
-    return "chat", salt, hash(tuple(map(_essence, history[: _num_system(history)])))
+    return "chat", salt, hash(tuple(map(essence, history[: _num_system(history)])))
 
 
 def _units(messages: Sequence[Message]) -> str:
-    return "".join([chr(hash(_essence(message)) % 0x110000) for message in messages])
+    return "".join([chr(hash(essence(message)) % 0x110000) for message in messages])
 
 
 def _size(messages: Sequence[Message]) -> int:

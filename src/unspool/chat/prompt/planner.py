@@ -5,19 +5,20 @@ Only the messages in the window are rendered, so a turn costs the same however l
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from typing import NamedTuple
 
 from unspool.backends.base import Info
 from unspool.chat.message import Message
 from unspool.chat.prompt import segments
 from unspool.chat.prompt.renderer import PromptRenderer, RenderedPrompt
+from unspool.chat.prompt.shortening import Shortener, with_short_arguments
 from unspool.chat.prompt.window import ChatWindow
 from unspool.engine.window import SINKS, Window, slide
 from unspool.errors import InputError
 from unspool.frontend.inputs import with_bos
 from unspool.frontend.options import Options
 from unspool.frontend.request import Prompt
+from unspool.text import reasoning
 
 Indexed = list[tuple[int, Message]]
 """Messages as the model gets them, each with the index in the history that it stands for."""
@@ -26,7 +27,7 @@ _PLACEHOLDER_TURN = [Message("user", "a"), Message("assistant", "b")]
 _EVICTED = -1  # the index of a message that is only in the KV cache
 
 
-class EvictableTurn(NamedTuple):
+class EvictableUnit(NamedTuple):
     indices: set[int]
     num_tokens: int
 
@@ -39,20 +40,23 @@ class PromptPlan:
     messages: Indexed
     indices: list[int]
     """Those in the window before the reply."""
-    turns: list[EvictableTurn]
-    """Oldest first."""
-    placeholder_lengths: list[int]
-    """What the window's `placeholder_length` becomes when each of the leading turns leaves."""
+    units: list[EvictableUnit]
+    """In the order in which they leave."""
+    placeholder_lengths: list[int | None]
+    """For each unit that is a leading turn, what the window's `placeholder_length` becomes when it leaves."""
+    num_cut: int
+    """Tokens that were cut out of the newest messages."""
     info: Info
 
     def window_after(self, final: Window, num_generated: int) -> ChatWindow:
         """The window after a reply, given the layout that the engine left."""
-        left = [turn for turn in self.turns[: final.dropped_turns] if _EVICTED not in turn.indices]
+        left = [turn for turn in self.units[: final.dropped_turns] if _EVICTED not in turn.indices]
+        lengths = self.placeholder_lengths[: final.dropped_turns]
         return replace(
             self._without(left),
             num_seen=self.indices[-1] + 1 if self.indices else 0,
             used_tokens=self.prompt.total_tokens + num_generated - final.dropped,
-            placeholder_length=[self.window.placeholder_length, *self.placeholder_lengths[: final.dropped_turns]][-1],
+            placeholder_length=next(filter(None, reversed(lengths)), self.window.placeholder_length),
             evicted=(),
             rewound=False,
             is_trimmed=False,
@@ -64,12 +68,16 @@ class PromptPlan:
 
     def staying(self, extra: int) -> set[int]:
         """The indices that would still be in the window after `extra` more tokens."""
-        return set(self._without(self.turns[: self._slid(extra).dropped_turns]).indices)
+        return set(self._without(self.units[: self._slid(extra).dropped_turns]).indices)
 
     def window_with_room(self, extra: int, *, exact: bool) -> ChatWindow:
         """The window with those turns evicted that `extra` more tokens would push out."""
-        leaving = self.turns[: self._slid(extra, exact=exact).dropped_turns]
-        if self.window.evicted or not 0 < len(leaving) <= min(len(self.placeholder_lengths), len(self.turns) - 1):
+        leaving = self.units[: self._slid(extra, exact=exact).dropped_turns]
+        if (
+            self.window.evicted
+            or not 0 < len(leaving) < len(self.units)
+            or None in self.placeholder_lengths[: len(leaving)]
+        ):
             return self.window
         gone = {index for turn in leaving for index in turn.indices}
         window, num_seen = self._without(leaving), max(self.window.num_seen, max(gone) + 1)
@@ -80,18 +88,19 @@ class PromptPlan:
         length = len(self.prompt.tokens) + extra
         return slide(self.prompt.window, length, self.info.context, shift=self.info.can_shift and not exact)[0]
 
-    def _without(self, turns: Sequence[EvictableTurn]) -> ChatWindow:
-        gone = {index for turn in turns for index in turn.indices}
+    def _without(self, turns: Sequence[EvictableUnit]) -> ChatWindow:
+        gone, prefaces = {index for turn in turns for index in turn.indices}, self.window.prefaces
+        omitted = sum(preface.num_omitted for at, preface in prefaces.items() if at in gone)
         return replace(
             self.window,
             indices=[index for index in self.indices if index not in gone],
-            dropped_tokens=self.window.dropped_tokens + sum(turn.num_tokens for turn in turns),
-            recalled={at: text for at, text in self.window.recalled.items() if at not in gone},
+            dropped_tokens=self.window.dropped_tokens + omitted + sum(turn.num_tokens for turn in turns),
+            prefaces={at: preface for at, preface in prefaces.items() if at not in gone},
         )
 
 
 def plan_prompt(
-    select: Callable[[Sequence[int]], Indexed],
+    select: Callable[[Sequence[int], ChatWindow], Indexed],
     length: int,
     window: ChatWindow,
     options: Options,
@@ -102,41 +111,79 @@ def plan_prompt(
     """The prompt for a history of `length` messages. `select` gives the messages for the indices in the window."""
     info, indices = renderer.info, window.visible(length)
     indexed = [
-        (at, replace(message, content=window.recalled[at].text + message.content) if at in window.recalled else message)
-        for at, message in select(indices)
+        (at, replace(message, content=window.prefaces[at].text + message.content) if at in window.prefaces else message)
+        for at, message in select(indices, window)
     ]
     first = next((at for at, (_, message) in enumerate(indexed) if message.role == "user"), len(indexed))
     if options.overflow == "slide" and 0 <= options.keep <= SINKS:
         indexed[first:first] = [(_EVICTED, message) for message in window.evicted]
+    prefill = "" if continuing else options.prefill
+
+    def render(messages: Sequence[Message]) -> RenderedPrompt:
+        rendered = _render(messages, first, window.placeholder_length, renderer, continuing=continuing)
+        return _with_prefill(rendered, prefill, renderer) if prefill else rendered
+
     messages = [message for _, message in indexed]
-    rendered = _render(messages, first, window.placeholder_length, renderer, continuing=continuing)
+    rendered = render(messages)
     if window.rewound and window.dropped_tokens and len(rendered.tokens) < info.context // 4:
         # Undoing has emptied the window, so bring older turns back.
         return plan_prompt(select, length, window.reset(), options, renderer, continuing=continuing)
 
+    num_tokens = len(rendered.tokens)
     split = segments.divide(rendered, messages, options.keep, continuing=continuing)
-    turns = [EvictableTurn({indexed[at][0] for at in turn.messages}, turn.length) for turn in split.turns]
-    stale = [turn.num_tokens for turn in turns if _EVICTED in turn.indices]
-    split = replace(split, window=replace(split.window, dropped=window.dropped_tokens, stale=len(stale)))
     if options.overflow == "slide":
-        split = segments.shorten_newest(split, rendered, messages, options, info.context, renderer.tokenizer)
+        if (shorter := _with_short_calls(split, rendered, messages, info.context)) is not None:
+            messages, rendered = shorter, render(shorter)
+            split = segments.divide(rendered, messages, options.keep, continuing=continuing)
+        shortener = Shortener(rendered, messages, renderer.tokenizer, info.context, renderer.tools is not None)
+        split = shortener.fitted(split, None if options.max_tokens == -1 else options.max_tokens)
+    num_cut = split.window.dropped + max(0, num_tokens - len(rendered.tokens))
+    units = [EvictableUnit({indexed[at][0] for at in unit.messages}, unit.length) for unit in split.units]
+    stale = [unit.num_tokens for unit in units if _EVICTED in unit.indices]
+    outside = window.dropped_tokens + sum(preface.num_omitted for preface in window.prefaces.values())
     prompt = Prompt(
         split.tokens,
-        split.window,
-        total_tokens=len(rendered.tokens) + window.dropped_tokens - sum(stale),
+        replace(split.window, dropped=outside + num_cut, stale=len(stale)),
+        total_tokens=num_tokens + outside - sum(stale),
         scope=window.scope,
         is_trimmed=window.is_trimmed,
         eog_ids=renderer.template.eog_ids,
         stop=tuple(f"{gap}{label}:" for label in renderer.template.labels for gap in ("\n", "\n\n")),
         reasoning_opening=None if continuing else rendered.reasoning_opening,
         media=rendered.media,
+        prefill=prefill,
     )
-    leading = takewhile(lambda pair: not pair[0].pinned, zip(split.window.segments[1:], split.turns, strict=False))
-    return PromptPlan(prompt, window, indexed, indices, turns, [min(2, len(t.messages)) for _, t in leading], info)
+    lengths = [min(2, len(unit.messages)) if unit.is_leading_turn else None for unit in split.units]
+    return PromptPlan(prompt, window, indexed, indices, units, lengths, num_cut, info)
+
+
+def prefill_tokens(text: str, renderer: PromptRenderer) -> list[int]:
+    """In a plain transcript, a space follows the speaker's label."""
+    spaced = " " + text.lstrip() if renderer.template.labels and text else text
+    return renderer.tokenizer.encode_text(spaced, after="\n")
+
+
+def _with_prefill(rendered: RenderedPrompt, text: str, renderer: PromptRenderer) -> RenderedPrompt:
+    """It starts the answer, so a reasoning block that the template has opened is closed first."""
+    opening = rendered.reasoning_opening
+    closing = renderer.tokenizer.encode(reasoning.closing_of(opening) + "\n\n", after="\n") if opening else []
+    return replace(rendered, tokens=rendered.tokens + closing + prefill_tokens(text, renderer), reasoning_opening="")
+
+
+def _with_short_calls(
+    split: segments.SegmentedPrompt, rendered: RenderedPrompt, messages: list[Message], context: int
+) -> list[Message] | None:
+    """None unless the newest round's calls are themselves what leaves no room."""
+    at = max(rendered.rounds, default=0)
+    if split.task is None or not messages[at].calls or split.window.pinned < context * 7 // 8:
+        return None
+    if rendered.starts.get(at + 1, 0) - rendered.rounds[at] <= context // 3:
+        return None
+    return [*messages[:at], with_short_arguments(messages[at], context // 8), *messages[at + 1 :]]
 
 
 def _render(
-    messages: list[Message], first_user: int, placeholder_length: int, renderer: PromptRenderer, *, continuing: bool
+    messages: Sequence[Message], first_user: int, placeholder_length: int, renderer: PromptRenderer, *, continuing: bool
 ) -> RenderedPrompt:
     placeholder = _PLACEHOLDER_TURN[:placeholder_length] if first_user < len(messages) else []
     rendered = renderer.render([*messages[:first_user], *placeholder, *messages[first_user:]], continuing=continuing)

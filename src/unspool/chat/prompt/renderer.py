@@ -7,15 +7,18 @@ before it, and turns can leave the window without changing those that stay.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import cached_property
 from typing import Any
 
 from unspool._utils.images import Image
 from unspool.backends.base import Media
 from unspool.chat.message import Message
-from unspool.chat.tools.toolset import ToolSet, for_template
+from unspool.chat.prompt.rounds import RoundFrame
+from unspool.chat.tools.toolset import RESULT_TAGS, ToolSet, for_template
 from unspool.frontend.client import EngineClient
 from unspool.text import marks, reasoning
-from unspool.text.template import ChatTemplate, Entry
+from unspool.text.parsers import format_of
+from unspool.text.template import ChatTemplate, Entry, Rendered
 
 _LEAD = 48  # characters before a piece that can affect its first token
 
@@ -30,6 +33,10 @@ class RenderedPrompt:
     reasoning_opening: str
     """The opening tag of a reasoning block that the template has begun, or ""."""
     media: list[Media]
+    rounds: dict[int, int]
+    """By an assistant's message in a tool loop, the token where its round starts."""
+    result_margin: int
+    """Tokens at each end of a tool's result that are its tags."""
 
     def without(self, messages: range) -> "RenderedPrompt":
         """Take out some messages, as far as the start of whatever follows them."""
@@ -45,12 +52,16 @@ class RenderedPrompt:
             }
 
         tokens = self.tokens[:start] + self.tokens[start + count :]
-        return replace(self, tokens=tokens, starts=moved(self.starts), ends=moved(self.ends))
+        rounds = {
+            index - len(messages) * (index >= messages.stop): at - count * (at > start)
+            for index, at in self.rounds.items()
+        }
+        return replace(self, tokens=tokens, starts=moved(self.starts), ends=moved(self.ends), rounds=rounds)
 
     def after_bos(self, tokens: list[int]) -> "RenderedPrompt":
         """The same prompt as `tokens`, which have a BOS token in front."""
-        starts, ends = ({index: at + 1 for index, at in places.items()} for places in (self.starts, self.ends))
-        return replace(self, tokens=tokens, starts=starts, ends=ends)
+        starts, ends, rounds = ({i: at + 1 for i, at in own.items()} for own in (self.starts, self.ends, self.rounds))
+        return replace(self, tokens=tokens, starts=starts, ends=ends, rounds=rounds)
 
 
 class PromptRenderer:
@@ -67,7 +78,7 @@ class PromptRenderer:
     ) -> None:
         self.template = template or client.template
         self.options = self.template.guard({**options, **(tools.variables if tools else {})})
-        self._tools = tools
+        self.tools = tools
         self._prepare_image = client.prepare_image
         self.info = client.info
         self.tokenizer = client.tokenizer
@@ -81,16 +92,12 @@ class PromptRenderer:
         self._media = {image: self._media.get(image) or self._prepare_image(image) for image in pictures}
         images = [self._media[image] for image in pictures]
         entries = self._entries(messages)
-        # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
-        today = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0)
-        text, spans = self.template.render(
-            entries,
-            self.options,
-            today,
-            prompt=not continuing,
-            merge=self._merge,
-            preface=self._tools.preface if self._tools else "",
-        )
+        text, spans = rendered = self._text(entries, prompt=not continuing)
+        has_results = any(message.role == "tool" for message in messages)
+        round_starts = self._frame.starts(messages, entries, rendered) if has_results else {}
+        for index, at in round_starts.items():  # a call without text starts right after its turn's opening
+            if index not in spans and text.startswith(opening := self._frame.opening, at):
+                spans[index] = (at + len(opening), at + len(opening))
         if continuing and len(messages) - 1 in spans:
             content = messages[-1].content
             text = text[: spans[len(messages) - 1][1]] + (content[len(content.rstrip()) :] if content.strip() else "")
@@ -109,14 +116,32 @@ class PromptRenderer:
             edges.append(_widen(text, spans[index][0], entries[index]["content"], floor))
             floor = spans[index][1]
         tokens = list(encode(0, edges[0] if edges else len(text)))
-        starts, ends = {}, {}
+        starts, ends, rounds = {}, {}, {}
         for index, start, end in zip(order, edges, [*edges[1:], len(text)], strict=False):
             starts[index] = len(tokens)
-            sampled, length = self._as_sampled(messages[index].tokens, text[start : min(end, spans[index][1] + _LEAD)])
+            reach = end if "tool_calls" in entries[index] else min(end, spans[index][1] + _LEAD)
+            sampled, length = self._as_sampled(messages[index].tokens, text[start:reach])
             tokens += sampled
             tokens += encode(start + length, end)
             ends[index] = len(tokens) - len(encode(spans[index][1], end)) - 1
-        return RenderedPrompt(tokens, starts, ends, "" if continuing else reasoning.left_open(text[floor:]), images)
+            if start < round_starts.get(index + 1, -1) <= end:
+                rest = encode(round_starts[index + 1], end)
+                if tokens[len(tokens) - len(rest) :] == rest:  # no token spans the place
+                    rounds[index + 1] = len(tokens) - len(rest)
+        opening = "" if continuing else reasoning.left_open(text[floor:])
+        tagged = has_results and format_of(self.template.source) is None
+        margin = len(self.tokenizer.encode(RESULT_TAGS[1], after="a")) + 1 if tagged else 0
+        return RenderedPrompt(tokens, starts, ends, opening, images, rounds, margin)
+
+    @cached_property
+    def _frame(self) -> RoundFrame:
+        return RoundFrame.probe(lambda messages, prompt: self._text(self._entries(messages), prompt=prompt))
+
+    def _text(self, entries: Sequence[Entry], *, prompt: bool) -> Rendered:
+        # At midnight the date changes, and the window is evaluated once more; the time of day would do so always.
+        today = datetime.now().replace(hour=0, minute=0, second=0, microsecond=0)
+        preface = self.tools.preface if self.tools else ""
+        return self.template.render(entries, self.options, today, prompt=prompt, merge=self._merge, preface=preface)
 
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
         guard, entries, count = self.template.guard, [], 0

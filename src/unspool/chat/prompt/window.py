@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from unspool.chat.memory.recall import Recalled
 from unspool.chat.message import Message
+from unspool.chat.prompt.preface import Preface
 from unspool.engine.kv_cache.slot import CacheScope
 
 
@@ -28,8 +28,8 @@ class ChatWindow:
     """
     evicted: Sequence[Message] = ()
     """Turns that have left the window but are still in the KV cache. The next reply shifts them out."""
-    recalled: Mapping[int, Recalled] = field(default_factory=dict)
-    """By message, the recalled text or the lore that stands before it for as long as it stays."""
+    prefaces: Mapping[int, Preface] = field(default_factory=dict)
+    """By message, what stands before it."""
     rewound: bool = False
     """Whether messages have been removed from its end since the last reply."""
     is_trimmed: bool = False
@@ -38,6 +38,10 @@ class ChatWindow:
     def visible(self, length: int) -> list[int]:
         """The indices in the window, of a history of `length` messages."""
         return [*self.indices, *range(self.num_seen, length)]
+
+    def with_preface(self, index: int, preface: Preface) -> "ChatWindow":
+        prefaces = {**self.prefaces, index: preface}
+        return replace(self, prefaces={at: one for at, one in prefaces.items() if one != Preface()})
 
     def fork(self) -> "ChatWindow":
         return replace(self, scope=self.scope.fork())
@@ -48,10 +52,10 @@ class ChatWindow:
 
     def rewind(self, length: int) -> "ChatWindow":
         """The window once the history has changed from message `length` on."""
-        recalled = {at: text for at, text in self.recalled.items() if at < length}
+        prefaces = {at: text for at, text in self.prefaces.items() if at < length}
         if length >= self.num_seen:
-            return replace(self, recalled=recalled)
+            return replace(self, prefaces=prefaces)
         kept = [index for index in self.indices if index < length]
         if len(self.indices) - len(kept) < self.num_seen - length:  # it reaches into what had left
             return self.reset()
-        return replace(self, indices=kept, num_seen=length, recalled=recalled, rewound=True)
+        return replace(self, indices=kept, num_seen=length, prefaces=prefaces, rewound=True)

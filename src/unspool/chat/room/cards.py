@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from unspool._utils import files
-from unspool.chat.message import checked_text
+from unspool._utils.strings import checked_text
 from unspool.errors import InputError
 
 _PNG = b"\x89PNG\r\n\x1a\n"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unspool._utils import files
-from unspool.chat.message import checked_text
+from unspool._utils.strings import checked_text
 from unspool.chat.room.cards import read_card
 from unspool.chat.room.lorebook import Lorebook
 from unspool.errors import InputError

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from unspool.chat.message import checked_text
+from unspool._utils.strings import checked_text
 from unspool.errors import InputError, UnspoolWarning
 
 _SCAN_DEPTH = 4  # lines

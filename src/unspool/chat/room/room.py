@@ -2,13 +2,15 @@
 
 import random
 import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Unpack
 
+from unspool._utils.strings import checked_text
 from unspool.chat.conversation import Conversation, Preparation
-from unspool.chat.message import Message, checked_text
-from unspool.chat.planning import Perspective, TurnRequest
+from unspool.chat.message import Message
+from unspool.chat.planning import FIXED, Perspective, TurnRequest
 from unspool.chat.prompt.planner import Indexed
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.prompt.window import ChatWindow
@@ -32,7 +34,6 @@ _RECENT = 100  # messages that a user's order sees
 _PREPARED = 4  # characters
 _SCRIPT = "{% for message in messages %}{{ message.content | trim }}\n{% endfor %}"
 _LISTENER = ""  # the speaker who sees the room as a plain script, to score who speaks next
-_FIXED = -2  # the index of the system prompt, which is no line of the history
 
 
 class Room(Conversation):
@@ -70,7 +71,7 @@ class Room(Conversation):
             options = {**settings.get("template_options", {}), **as_transcript}
             self._renderers[name] = PromptRenderer(client, options, merge=True)
             try:
-                self._plan(TurnRequest(0, speaker=name), client.options({"overflow": "slide"}), recall=False)
+                self._plan(TurnRequest(0, speaker=name), client.options({"overflow": "slide"}), search=False)
             except ContextOverflow as error:
                 raise ContextOverflow(f"{name}'s description is too long. {error}") from None
         self._speaker = cast[0].name
@@ -90,7 +91,10 @@ class Room(Conversation):
         """Add a person's line, or put one in a character's mouth. Waits for a running reply."""
         name = checked_name(name)
         line = Message(
-            "assistant" if name in self._characters else "user", checked_text(text, "A line"), extra={"name": name}
+            "assistant" if name in self._characters else "user",
+            checked_text(text, "A line"),
+            extra={"name": name},
+            created=time.time(),
         )
         with self._queue.settled():
             self._labels = list(dict.fromkeys([*self._labels, name]))
@@ -154,9 +158,9 @@ class Room(Conversation):
 
     def _name_logprobs(self, names: Sequence[str]) -> list[float]:
         client, turn, totals = self._client, TurnRequest(len(self._history), speaker=_LISTENER), []
-        options = client.options({"overflow": "slide", "cache_salt": client.options(self._defaults).cache_salt})
+        options = client.options({"overflow": "slide", "prefill": "", "cache_salt": self._salt})
         for name in names:
-            plan = self._plan(turn, options, recall=False)
+            plan = self._plan(turn, options, search=False)
             logprobs, window = client.score(plan.prompt, client.tokenizer.encode_text(f"{name}:", after="\n"), options)
             self._windows[_LISTENER] = plan.window_after(window, 0)
             totals.append(sum(logprobs))
@@ -169,6 +173,9 @@ class Room(Conversation):
         manner = f"You are {speaker}, talking with {others}. Write only {speaker}'s next line."
         return "\n\n".join(filter(None, [self._sheets[speaker].description, manner]))
 
+    def _standing_text(self) -> str:
+        return max(map(self._introduction, self._characters), key=len)
+
     def _perspective(self, speaker: str) -> Perspective:
         sheet = self._sheets.get(speaker)
         return Perspective(
@@ -178,7 +185,7 @@ class Room(Conversation):
     def _present(self, messages: Indexed, turn: TurnRequest) -> Indexed:
         """A speaker sees its own lines as the assistant's, and the others' as the user's, under their names."""
         speaker = turn.speaker
-        seen = [(_FIXED, Message("system", self._introduction(speaker)))]
+        seen = [(FIXED, Message("system", self._introduction(speaker)))]
         for at, line in messages:
             if line.name != speaker:
                 text = f"{line.name}: {quote_labels(line.content.strip(), self._labels)}"
@@ -188,7 +195,7 @@ class Room(Conversation):
                 seen.append((at, Message("user", PLACEHOLDER_TEXT)))
             seen.append((at, replace(line, content=quote_labels(line.content, self._labels), extra=None)))
         if seen[-1][1].role != "user" and not turn.continuing and speaker != _LISTENER:
-            seen.append((_FIXED, Message("user", PLACEHOLDER_TEXT)))
+            seen.append((FIXED, Message("user", PLACEHOLDER_TEXT)))
         return seen
 
     def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
@@ -198,7 +205,7 @@ class Room(Conversation):
         return replace(
             prompt,
             stop=(*prompt.stop, *stop, f"\n{PLACEHOLDER_TEXT}"),
-            banned_first=() if turn.continuing else (*labels, PLACEHOLDER_TEXT),
+            banned_first=() if turn.continuing or options.prefill else (*labels, PLACEHOLDER_TEXT),
         )
 
     def _options(self, turn: TurnRequest, given: Mapping[str, Any]) -> Options:
@@ -207,7 +214,7 @@ class Room(Conversation):
         seed = hash64(own.get("seed", self._seed), turn.kept, self._retries) >> 33
         return self._client.options({"min_tokens": 1}, self._defaults, own, {"seed": seed}, given)
 
-    def _document(self) -> dict[str, Any]:
+    def _settings_to_save(self) -> dict[str, Any]:
         cast = [
             {"name": name, "description": character.description, "options": saved.plain_options(character.options)}
             | ({"lorebook": character.lorebook.as_dict()} if character.lorebook.entries else {})
@@ -215,7 +222,7 @@ class Room(Conversation):
         ]
         order = self._order if isinstance(self._order, str) else "random"
         room = {"characters": cast, "order": order, "user": self.user, "scenario": self._scenario}
-        return {**super()._document(), "room": room}
+        return {**super()._settings_to_save(), "room": room}
 
 
 def saved_arguments(room: Mapping[str, Any]) -> tuple[list[Character], dict[str, Any]]:

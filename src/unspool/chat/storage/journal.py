@@ -2,10 +2,13 @@
 
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from unspool._utils.tokens import common_prefix
+from unspool.chat.documents.document import Document
 from unspool.chat.message import Message
 from unspool.chat.storage.store import Store
 from unspool.errors import StorageError, UnspoolWarning
@@ -21,6 +24,8 @@ class Journal:
     """How many leading messages are in the store as they are in the history."""
     behind: bool = False
     """Whether the last write failed."""
+    documents: Sequence[Document] = ()
+    """Those that are in the store."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def is_current(self) -> bool:
@@ -29,7 +34,12 @@ class Journal:
             return self.id is None or self.store.summary(self.id).revision == self.revision
 
     def write(
-        self, settings: dict[str, Any], history: Sequence[Message], start: int, pending: Sequence[Message] = ()
+        self,
+        settings: dict[str, Any],
+        history: Sequence[Message],
+        start: int,
+        pending: Sequence[Message],
+        documents: Sequence[Document],
     ) -> None:
         """Store a history that has changed from `start` on, and `pending` messages that are not in it yet.
 
@@ -38,16 +48,36 @@ class Journal:
         with self._lock:
             self.stored = min(self.stored, start)
             if self.id is not None or any(message.role != "system" for message in [*history[-1:], *pending]):
-                self._write(settings, history, pending)
+                self._write(settings, history, pending, documents)
 
-    def _write(self, settings: dict[str, Any], history: Sequence[Message], pending: Sequence[Message]) -> None:
+    def write_vectors(self, embedder: str, vectors: Mapping[bytes, bytes]) -> None:
+        """They are only a cache, so a failure is passed over."""
+        with suppress(StorageError):
+            if vectors and self.id is not None:
+                self.store.write_vectors(self.id, embedder, vectors)
+
+    def _write(
+        self,
+        settings: dict[str, Any],
+        history: Sequence[Message],
+        pending: Sequence[Message],
+        documents: Sequence[Document],
+    ) -> None:
+        same = common_prefix(list(self.documents), list(documents))
         try:
             chat = self.store.write(
-                self.id, self.revision, self.model, settings, self.stored, [*history[self.stored :], *pending]
+                self.id,
+                self.revision,
+                self.model,
+                settings,
+                self.stored,
+                [*history[self.stored :], *pending],
+                same,
+                documents[same:],
             )
             if chat is None:
-                other, self.id, self.revision, self.stored = self.id, None, 0, 0
-                chat = self.store.write(None, 0, self.model, settings, 0, [*history, *pending])
+                other, self.id, self.revision, self.stored, self.documents = self.id, None, 0, 0, ()
+                chat = self.store.write(None, 0, self.model, settings, 0, [*history, *pending], 0, documents)
                 message = f"Chat {other} was changed elsewhere, so this one goes on as chat {chat}."
                 warnings.warn(message, UnspoolWarning, stacklevel=2)
         except StorageError as error:
@@ -57,3 +87,4 @@ class Journal:
             self.behind = True
         else:
             self.id, self.revision, self.stored, self.behind = chat, self.revision + 1, len(history), False
+            self.documents = documents

@@ -2,11 +2,11 @@
 
 from array import array
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
-from unspool.chat.memory.recall import Recalled
 from unspool.chat.message import Message
+from unspool.chat.prompt.preface import Preface
 from unspool.chat.prompt.window import ChatWindow
 from unspool.chat.storage import saved, snapshots
 from unspool.engine.core import EngineCore
@@ -19,11 +19,15 @@ def _salt(client: EngineClient, settings: Mapping[str, Any]) -> str:
 
 
 def _key(client: EngineClient, history: list[Message], settings: Mapping[str, Any]) -> str:
-    shaping = {name: value for name, value in settings.items() if name in ("template_options", "room", "tools")}
+    shaping = {
+        name: value for name, value in settings.items() if name in ("template_options", "room", "tools", "documents")
+    }
     if salt := _salt(client, settings):
         shaping["cache_salt"] = salt
     said = [saved.message_form(message) for message in history]
-    return snapshots.digest([client.info.identity, client.info.context, client.template.source, shaping, said])
+    return snapshots.digest(
+        [snapshots.VERSION, client.info.identity, client.info.context, client.template.source, shaping, said]
+    )
 
 
 def take(
@@ -40,7 +44,7 @@ def take(
     header = {
         name: {
             "place": [list(w.indices), w.num_seen, w.dropped_tokens, w.used_tokens, w.placeholder_length],
-            "recalled": list(w.recalled.items()),
+            "prefaces": [(at, asdict(preface)) for at, preface in w.prefaces.items()],
             "drawn": [(at, list(history[at].tokens)) for at in w.visible(len(history)) if history[at].tokens],
             "slot": [slots[name].tokens, slots[name].num_exact],
         }
@@ -60,8 +64,8 @@ def restore(
         return history, {}
     (header, states), history, windows = found, history.copy(), {}
     for name, entry in header.items():
-        recalled = {at: Recalled(text, tuple(indices)) for at, (text, indices) in entry["recalled"]}
-        windows[name] = replace(ChatWindow(CacheScope(), *entry["place"]), recalled=recalled)
+        prefaces = {at: Preface.from_json(fields) for at, fields in entry["prefaces"]}
+        windows[name] = replace(ChatWindow(CacheScope(), *entry["place"]), prefaces=prefaces)
         for at, tokens in entry["drawn"]:
             history[at] = replace(history[at], tokens=array("i", tokens))
 

@@ -1,28 +1,48 @@
 """A chat or a room as a JSON document."""
 
+import base64
 import json
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from unspool._utils import files, tables
 from unspool.chat import importing
+from unspool.chat.documents.document import Document
 from unspool.chat.message import Message, parse_messages
 from unspool.errors import InputError
 from unspool.frontend import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.presets import toml
 
-FORMAT, VERSION = "unspool-chat", 1
+FORMAT, VERSION = "unspool-chat", 2
 _SAMPLERS = ("sampler", "preset", "stages")
+
+Vectors = tuple[str, Mapping[bytes, bytes]]
+"""An embedder's identity, and its vectors by a digest of their passages."""
 
 
 @dataclass(frozen=True)
 class SavedChat:
     messages: list[Message]
     settings: dict[str, Any]
-    """`options`, `template_options` and `recall`; for a room also `room`, with its cast and order."""
+    """`options`, `template_options` and `recall`; perhaps `tools`, `embedder`, `summarize` and `summary`; for a room
+    also `room`, with its cast and order."""
+    documents: Sequence[Document] = ()
+    vectors: Vectors = field(default_factory=lambda: ("", {}))
+    vector_reader: Callable[[str], Mapping[bytes, bytes]] | None = None
+    """In place of `vectors`, for a store, which keeps those of any number of embedders."""
+
+    def read_vectors(self, identity: str) -> Mapping[bytes, bytes]:
+        return (
+            self.vector_reader(identity)
+            if self.vector_reader
+            else self.vectors[1]
+            if identity == self.vectors[0]
+            else {}
+        )
 
 
 def kind_of(settings: Mapping[str, Any]) -> str:
@@ -69,8 +89,18 @@ def to_json(value: Any, indent: int | None = None) -> str:
         raise InputError(f"The chat cannot be saved: {error}. Use plain values in template_options.") from None
 
 
-def dumps(settings: Mapping[str, Any], messages: Sequence[Message]) -> str:
-    document = {"format": FORMAT, "version": VERSION, **settings, "messages": list(map(message_form, messages))}
+def dumps(chat: SavedChat) -> str:
+    """A chat with nothing that version 1 lacks is written as that, so that the first release still opens it."""
+    is_plain = not chat.documents and not chat.settings.get("summarize")
+    document = {"format": FORMAT, "version": 1 if is_plain else VERSION, **chat.settings}
+    document["messages"] = list(map(message_form, chat.messages))
+    if any(message.created for message in chat.messages):
+        document["created"] = [message.created for message in chat.messages]
+    if chat.documents:
+        document["documents"] = list(map(asdict, chat.documents))
+    if chat.vectors[1]:
+        encoded = {key.hex(): base64.b64encode(vector).decode() for key, vector in chat.vectors[1].items()}
+        document["vectors"] = {chat.vectors[0]: encoded}
     return to_json(document, indent=1) + "\n"
 
 
@@ -92,12 +122,34 @@ def parse(document: Any, name: str) -> SavedChat:
     if not isinstance(document, dict):
         document = {"messages": document}
     files.require_version(document.get("version", VERSION), VERSION, name)
-    kinds = {"options": dict, "template_options": dict, "recall": int, "room": dict, "tools": list}
+    kinds: dict[str, Any] = {"options": dict, "template_options": dict, "recall": int, "room": dict, "tools": list}
+    kinds |= {"summarize": int, "summary": list, "embedder": (str, type(None))}
     settings = {key: document[key] for key in kinds if key in document}
     try:
         for key, value in settings.items():
             if not isinstance(value, kinds[key]):
                 raise InputError(f"{key} cannot be {value!r:.40}.")
-        return SavedChat(parse_messages(document.get("messages"), from_files=False), settings)
+        messages = _with_times(parse_messages(document.get("messages"), from_files=False), document.get("created"))
+        if not isinstance(documents := document.get("documents", []), list):
+            raise InputError("documents must be a list.")
+        return SavedChat(
+            messages, settings, list(map(Document.from_json, documents)), _vectors(document.get("vectors"))
+        )
     except InputError as error:
         raise InputError(f"{name} is not a saved chat, or is damaged: {error}") from None
+
+
+def _with_times(messages: list[Message], times: Any) -> list[Message]:
+    """Times that no longer line up with the messages, as after editing the file, are left out."""
+    if not isinstance(times, list) or len(times) != len(messages):
+        return messages
+    pairs = zip(messages, times, strict=True)
+    return [replace(message, created=time) if isinstance(time, float) else message for message, time in pairs]
+
+
+def _vectors(given: Any) -> Vectors:
+    """They are only a cache, so damaged ones are made again."""
+    with suppress(AttributeError, TypeError, ValueError):
+        ((identity, encoded),) = given.items()
+        return identity, {bytes.fromhex(key): base64.b64decode(vector) for key, vector in encoded.items()}
+    return "", {}

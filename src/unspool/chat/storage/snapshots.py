@@ -12,12 +12,13 @@ from unspool._utils import files
 from unspool.errors import StorageError
 
 MOST_BYTES = 2**31
-_VERSION = 1
+VERSION = 2
+"""Part of every key, so that a snapshot of another version is a miss."""
 _SUM, _LENGTH = 32, 8  # bytes: SHA-256 of all that follows, then the length of the JSON header
 
 
 def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps([_VERSION, value], default=repr).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([1, value], default=repr).encode()).hexdigest()[:32]
 
 
 def _folder() -> Path:

@@ -12,6 +12,9 @@ from unspool.sampling.constraints.schema import COMPACT_JSON, closed, parse_sche
 from unspool.text.parsers import format_of, hermes
 from unspool.text.template import ChatTemplate, Entry
 
+RESULT_TAGS = ("<tool_response>\n", "\n</tool_response>")
+"""Around a result, under a template that has no form of its own for tools."""
+
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _PREFACE = (
     "You can call these functions:\n{functions}\n\nTo call one, write:\n{example}\n"
@@ -35,11 +38,12 @@ class ToolSet:
 
     def __init__(self, given: Any, template: ChatTemplate, tokenizer: Tokenizer) -> None:
         if not isinstance(given, list | tuple):
-            raise OptionError("tools must be a list of functions in OpenAI's form.")
+            raise OptionError("tools must be a list of Python functions, or of tools in OpenAI's form.")
         functions = [_function(tool, index) for index, tool in enumerate(given)]
         self._schemas = {function["name"]: function["parameters"] for function in functions}
         if len(self._schemas) < len(functions):
             raise OptionError("Two tools have the same name. Give each its own.")
+        self.names = list(self._schemas)
         self._tokenizer = tokenizer
         native = format_of(template.source)
         self.format = native or hermes.HERMES
@@ -84,7 +88,7 @@ class ToolSet:
         return " ".join(f"<[{controls[part]}]>" if part in controls else json.dumps(part) for part in parts)
 
 
-def _parsed(arguments: Any) -> Any:
+def parsed_arguments(arguments: Any) -> Any:
     """OpenAI keeps arguments as text, and templates want an object."""
     with suppress(ValueError, TypeError, RecursionError):
         return json.loads(arguments)
@@ -97,14 +101,14 @@ def for_template(entry: Entry, extra: Mapping[str, Any], template: ChatTemplate)
         {
             "type": "function",
             **call,
-            "function": {**call["function"], "arguments": _parsed(call["function"]["arguments"])},
+            "function": {**call["function"], "arguments": parsed_arguments(call["function"]["arguments"])},
         }
         for call in extra.get("tool_calls", ())
     ]
     if format_of(template.source):
         return {**entry, **template.guard({**extra, **({"tool_calls": calls} if calls else {})})}
     if entry["role"] == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{entry['content']}\n</tool_response>"}
+        return {"role": "user", "content": entry["content"].join(RESULT_TAGS)}
     written = [hermes.write_call(call["function"]["name"], call["function"]["arguments"]) for call in calls]
     content = "\n".join(filter(None, [entry["content"], *map(template.guard, written)]))
     return {**entry, **template.guard({key: extra[key] for key in extra.keys() & {"name"}}), "content": content}

@@ -29,8 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
                 text = "[image] " * len(message.images) + message.content
                 terminal.show(f"{message.name or message.role}: {text}".replace("\n", "\n    ") + "\n")
         elif arguments.action == "export":
-            found = store.read(arguments.id)[1]
-            text = saved.dumps(found.settings, found.messages)
+            text = saved.dumps(store.read(arguments.id)[1])
             if arguments.file:
                 files.write_text(arguments.file, text)
             else:

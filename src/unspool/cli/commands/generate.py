@@ -6,9 +6,14 @@ import json
 import math
 import sys
 from collections import deque
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from unspool.api.model import Model
+from unspool.chat.chat import Chat
+from unspool.chat.documents.readers import read_documents
 from unspool.cli import flags, stdin, terminal
 from unspool.cli.prompts import OWN_KEYS, read_requests
 from unspool.errors import OptionError, UnspoolError
@@ -30,6 +35,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a message, through the chat template.")
     parser.add_argument("--system", metavar="TEXT", help="A system prompt. Implies --chat.")
     parser.add_argument("--image", action="append", metavar="FILE", help="A picture to go with it. Implies --chat.")
+    flags.add_document(parser)
+    flags.add_embedder(parser)
     parser.add_argument("--json", action="store_true", help="Write the text, tokens, seed and usage as JSON.")
     parser.add_argument("--explain", action="store_true", help="Show what each stage left, for each token.")
     flags.add_model(parser)
@@ -40,6 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     options = flags.request(arguments)
     if arguments.explain:
         options.setdefault("logprobs", 0)
+    arguments.document = read_documents(map(Path, arguments.document))  # before the model loads
     if arguments.input:
         if arguments.prompt is not None:
             raise OptionError("Give a prompt or --input, not both.")
@@ -50,11 +58,13 @@ def run(arguments: argparse.Namespace) -> int:
     reads = arguments.stdin or not given
     prompt = "\n\n".join([*given, stdin.read()] if reads else given)
     with flags.load(arguments, **options) as model:
-        reply = _start(model, arguments, {"prompt": prompt})
+        reply = _starter(model, arguments)({"prompt": prompt})
         if arguments.json:
             print(json.dumps(_record(reply), ensure_ascii=sys.stdout.isatty()))
         else:
             _stream(reply)
+        if reply.sources:
+            terminal.note(f"[{terminal.sources(reply.sources)}]")
         # Reading it unasked would take the lines of a shell loop, or hang a script that leaves it open.
         if not reads and stdin.has_unread_data():
             terminal.note("Warning: standard input was not read. To add it to the prompt, pass --stdin.")
@@ -65,13 +75,27 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _start(model: Model, arguments: argparse.Namespace, request: dict[str, Any]) -> Reply:
-    options = {name: value for name, value in request.items() if name not in OWN_KEYS}
-    if "messages" in request:
-        return model.chat(arguments.system, messages=request["messages"]).respond(**options)
-    if arguments.chat or arguments.system or arguments.image:
-        return model.chat(arguments.system).send(request["prompt"], images=arguments.image or (), **options)
-    return model.generate(request["prompt"], **options)
+def _starter(model: Model, arguments: argparse.Namespace) -> Callable[[dict[str, Any]], Reply]:
+    @cache
+    def opening() -> Chat:
+        """Forked for each prompt, so that documents are indexed once."""
+        chat = model.chat(arguments.system, embedder=arguments.embedder or "default")
+        for document in arguments.document:
+            chat.attach_document(document)
+        return chat
+
+    def start(request: dict[str, Any]) -> Reply:
+        options = {name: value for name, value in request.items() if name not in OWN_KEYS}
+        if "messages" in request:
+            chat = model.chat(arguments.system, messages=request["messages"], embedder=arguments.embedder or "default")
+            for document in arguments.document:
+                chat.attach_document(document)
+            return chat.respond(**options)
+        if arguments.chat or arguments.system or arguments.image or arguments.document or arguments.prefill:
+            return opening().fork().send(request["prompt"], images=arguments.image or (), **options)
+        return model.generate(request["prompt"], **options)
+
+    return start
 
 
 def _stream(reply: Reply) -> None:
@@ -101,6 +125,7 @@ def _record(reply: Reply) -> dict[str, Any]:
         for choice in reply.choices
     ]
     record = {**choices[0], "seed": reply.seed, "usage": dataclasses.asdict(reply.usage)}
+    record |= {"sources": list(map(dataclasses.asdict, reply.sources))} if reply.sources else {}
     return record | {"choices": choices} if len(choices) > 1 else record
 
 
@@ -109,11 +134,11 @@ def _run_many(model: Model, arguments: argparse.Namespace, requests: list[tuple[
     from tqdm import tqdm
 
     running: deque[Reply | UnspoolError] = deque()
-    failures = started = 0
+    start, failures, started = _starter(model, arguments), 0, 0
     for where, request in tqdm(requests, unit="prompt", disable=None):
         while started < len(requests) and len(running) < _IN_FLIGHT:
             try:
-                running.append(_start(model, arguments, requests[started][1]))
+                running.append(start(requests[started][1]))
             except UnspoolError as refusal:
                 running.append(refusal)
             started += 1

@@ -18,7 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.action in ("fetch", "pull"):
-        print(resolve.gguf_for(names.parse(arguments.model)).path)
+        print(resolve.gguf_for(names.parse(arguments.model), "any").path)
     elif arguments.action in ("remove", "rm"):
         _remove(arguments.model)
     else:

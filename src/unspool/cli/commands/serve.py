@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from unspool._utils import extras
+from unspool.chat.memory.embedders import EmbedderChoice
 from unspool.chat.storage.store import Store
 from unspool.cli import flags, terminal
 from unspool.errors import InputError, OptionError
@@ -47,6 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-save", action="store_true", help="Keep the page's chats in memory, and hide the stored ones."
     )
+    flags.add_embedder(parser)
     flags.add_model(parser)
     flags.add_request(parser)
 
@@ -96,8 +98,17 @@ def run(arguments: argparse.Namespace) -> None:
         model = stack.enter_context(flags.load(arguments, **defaults))
         origins = [origin.rstrip("/") for origin in arguments.allow_origin]
         hosts = [*arguments.allow_host, host, socket.gethostname()]
+        embedder = arguments.embedder or "default"
+        EmbedderChoice(embedder, model.info.threads).check()
         app = create_app(
-            model, store=store, presets=named, api_key=keys, hosts=hosts, origins=origins, queue=max(0, arguments.queue)
+            model,
+            store=store,
+            presets=named,
+            api_key=keys,
+            hosts=hosts,
+            origins=origins,
+            queue=max(0, arguments.queue),
+            embedder=embedder,
         )
         address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         terminal.note(f"Serving {model.name}. The page is at {address} and the API at {address}/v1")

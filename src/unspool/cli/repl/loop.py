@@ -6,12 +6,14 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 from unspool._utils import files
 from unspool._utils.images import Image
 from unspool.api.model import Model
 from unspool.chat.chat import Chat
+from unspool.chat.documents.readers import read_documents
 from unspool.chat.room.room import Room
 from unspool.chat.storage.store import Store, Summary
 from unspool.cli import flags, terminal
@@ -34,6 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--recall", action=argparse.BooleanOptionalAction, help="Bring back turns that left the window. Default: on."
     )
+    parser.add_argument(
+        "--summarize", action=argparse.BooleanOptionalAction, help="Keep a summary of what has left the window."
+    )
+    flags.add_embedder(parser)
+    flags.add_document(parser)
     parser.add_argument("--template-options", metavar="JSON", help='For the template, like {"enable_thinking": false}.')
 
 
@@ -58,6 +65,8 @@ def opened(
     resuming = arguments.latest or arguments.resume is not None
     if arguments.recall is not None or not resuming:
         options["recall"] = arguments.recall is not False
+    options |= {key: value for key in ("summarize", "embedder") if (value := getattr(arguments, key)) is not None}
+    documents: list[Any] = read_documents(map(Path, arguments.document))  # before the model loads
     with ExitStack() as stack:
         store = stack.enter_context(Store()) if resuming or not arguments.no_save else None
         summary = _stored(arguments, store, kind) if store else None
@@ -70,6 +79,8 @@ def opened(
             )
         else:
             conversation = start(model, {**options, "store": store})
+        for document in documents:
+            conversation.attach_document(document)
         repl = Repl(model, conversation)
         stack.callback(lambda: repl.conversation.checkpoint())
         yield repl
@@ -132,6 +143,8 @@ class Repl:
             notes.append("cut short; /continue goes on")
         if reply.recalled:
             notes.append("recalled message " + ", ".join(map(str, reply.recalled)))
+        if reply.sources:
+            notes.append(terminal.sources(reply.sources))
         if (dropped := reply.usage.dropped_tokens) > self._dropped:
             notes.append(f"{dropped} tokens are outside the window; the history keeps them")
         self._dropped = dropped

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
 
 from unspool._utils.images import Image
@@ -175,6 +176,24 @@ def _image(repl: ReplState, rest: str) -> None:
         raise InputError("Rooms take only text. Use `unspool chat` for pictures.")
     repl.images.append(Image.of(rest.strip("'\"")))
     terminal.note("It goes with your next message.")
+
+
+@_command
+def _attach(repl: ReplState, rest: str) -> None:
+    """[FILE]|add a text, Markdown, HTML, PDF or Word file to ask about, or list those added"""
+    if rest:
+        repl.conversation.attach_document(Path(rest.strip("'\"")))
+    terminal.note(f"Attached: {', '.join(repl.conversation.documents) or 'nothing yet'}.")
+
+
+@_command
+def _summary(repl: ReplState, rest: str) -> None:
+    """[TEXT]|show the summary of what has left the window, or replace it"""
+    if rest:
+        repl.conversation.summary = rest
+    if (summary := repl.conversation.summary) is None:
+        raise InputError("This conversation keeps no summary. Start it with --summarize.")
+    terminal.show(summary or "Nothing has left the window yet.")
 
 
 @_command

@@ -10,7 +10,7 @@ from unspool.sampling.chain import Sampled, SamplerChain
 from unspool.sampling.logprobs import TokenReport, report
 from unspool.text.detokenizer import Detokenizer
 
-FinishReason = Literal["stop", "length", "cancelled", "transform"]
+FinishReason = Literal["stop", "length", "cancelled", "transform", "max_steps"]
 
 
 @dataclass(frozen=True)

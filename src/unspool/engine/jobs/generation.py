@@ -6,7 +6,7 @@ from typing import Protocol
 
 from unspool.engine.jobs.branch import Branch, Choice
 from unspool.engine.kv_cache.slot import CacheScope
-from unspool.engine.sequence import Job, Policy
+from unspool.engine.sequence import Job, JobTimes, Policy
 from unspool.engine.window import Window
 from unspool.sampling.logprobs import TokenReport
 
@@ -18,6 +18,7 @@ class GenerationResult:
     window: Window
     """As the first choice left it."""
     num_cached: int
+    times: JobTimes
 
 
 class Listener(Protocol):
@@ -48,4 +49,5 @@ class GenerationJob(Job):
             return
         branches = self._conclude()
         choices = [branch.choice() for branch in branches]
-        self._listener.on_finish(GenerationResult(choices, branches[0].sequence.window, self.first.num_cached or 0))
+        window = branches[0].sequence.window
+        self._listener.on_finish(GenerationResult(choices, window, self.first.num_cached or 0, self.times))

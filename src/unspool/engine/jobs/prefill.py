@@ -8,7 +8,7 @@ from unspool.engine.sequence import Job, Policy, Sequence
 
 class PrefillJob(Job):
     def __init__(self, sequence: Sequence, *, exact: bool, salt: str) -> None:
-        super().__init__(sequence, Policy(exact=exact, retain=True, background=True, salt=salt))
+        super().__init__(sequence, Policy(exact=exact, retain=True, background=1, salt=salt))
         self.done = threading.Event()
 
     def advance(self, sequence: Sequence, logits: Logits) -> None:

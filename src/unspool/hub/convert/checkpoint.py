@@ -11,16 +11,16 @@ import safetensors
 from numpy.typing import NDArray
 
 from unspool.errors import ModelError
-from unspool.hub.kinds import read_settings
+from unspool.hub.kinds import ENCODERS, read_settings
 
 _DTYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
 class Unconvertible(ModelError):
-    def __init__(self, name: str, reason: str) -> None:
+    def __init__(self, name: str, reason: str, *, generates: bool = True) -> None:
+        other = ', or pass backend="transformers" (--backend transformers)' * generates
         super().__init__(
-            f"{name} cannot be converted faithfully: {reason}. Load a GGUF repository of this model instead, "
-            'or pass backend="transformers" (--backend transformers).'
+            f"{name} cannot be converted faithfully: {reason}. Load a GGUF repository of this model instead{other}."
         )
 
 
@@ -41,7 +41,7 @@ class Checkpoint:
         return read_settings(self.folder / file)
 
     def refuse(self, reason: str) -> Unconvertible:
-        return Unconvertible(self.name, reason)
+        return Unconvertible(self.name, reason, generates=self.config.get("model_type") not in ENCODERS)
 
     @cached_property
     def tensors(self) -> dict[str, Place]:

@@ -44,8 +44,8 @@ class Constraint:
         self._seconds = 0.0  # spent on the next token
 
     @classmethod
-    def compile(cls, kind: str, value: Any, tokenizer: Tokenizer) -> "Constraint":
-        """`kind` is the option's name: json_schema, regex, grammar or choices."""
+    def compile(cls, kind: str, value: Any, tokenizer: Tokenizer, prefill: str = "") -> "Constraint":
+        """`kind` is the option's name: json_schema, regex, grammar or choices. It covers the `prefill` too."""
         import llguidance
 
         if tokenizer.eos_id is None:
@@ -56,7 +56,13 @@ class Constraint:
 
         def started() -> Any:
             matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)
-            if not matcher.is_error():
+            if prefill and not matcher.is_error():
+                matcher.consume_tokens(tokenizer.encode_text(prefill, after="\n"))
+                if matcher.is_error():
+                    raise OptionError(
+                        f"prefill {prefill!r:.60} is no start of what the {kind} allows. Change one of them."
+                    )
+            if not matcher.is_error() and not matcher.is_stopped():
                 matcher.compute_bitmask()
             if matcher.is_error():
                 raise invalid(kind, matcher.get_error())

@@ -8,10 +8,20 @@ from typing import Any
 COMPACT_JSON = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+class ModelSchema(str):
+    """A JSON schema as text, with the Pydantic model that it came from."""
+
+    model: Any
+
+
 def parse_schema(value: Any) -> str:
     """A JSON schema as text, from text, a mapping or a Pydantic model."""
+    if isinstance(value, ModelSchema):
+        return value
     if hasattr(value, "model_json_schema"):
-        value = value.model_json_schema()
+        text = ModelSchema(parse_schema(value.model_json_schema()))
+        text.model = value
+        return text
     try:
         schema = json.loads(value) if isinstance(value, str) else value
         if isinstance(schema, Mapping):

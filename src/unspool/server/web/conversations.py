@@ -47,7 +47,8 @@ class OpenConversations:
 
     def __init__(self, service: Service, store: Store, account: str) -> None:
         self.store = store
-        self._model, self._scope = service.model, cache_scope(account)
+        self._model = service.model
+        self._options: dict[str, Any] = cache_scope(account) | {"embedder": service.embedder}
         self._opening: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
         self._open: OrderedDict[int, Chat | Room] = OrderedDict()
@@ -58,7 +59,7 @@ class OpenConversations:
         with opening:  # one for each, since a conversation may be waiting for the store
             conversation = self._open.get(id)
             if conversation is None or not conversation.is_current:  # a terminal may have written to it
-                conversation = self._model.resume(self.store, id, **self._scope)
+                conversation = self._model.resume(self.store, id, **self._options)
             return self.keep(conversation)
 
     def keep(self, conversation: Chat | Room) -> Chat | Room:
@@ -76,9 +77,9 @@ class OpenConversations:
         if turn.id != _NEW:
             return self.get(turn.id)
         if turn.cast is None:
-            return self._model.chat(turn.system or None, recall=True, store=self.store, **self._scope)
+            return self._model.chat(turn.system or None, recall=True, store=self.store, **self._options)
         cast = [Character(person.name, person.description) for person in turn.cast]
-        own = {"order": turn.order, "scenario": turn.system, **self._scope}
+        own = {"order": turn.order, "scenario": turn.system, **self._options}
         return self._model.room(cast, recall=True, store=self.store, **own)
 
     def remove(self, id: int) -> None:

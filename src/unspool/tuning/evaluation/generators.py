@@ -50,7 +50,7 @@ class LocalGenerator:
                 self._prompts[number] = replace(client.raw_prompt(case.prompt, options), scope=CacheScope())
             else:
                 messages, renderer = list(enumerate(parse_messages(case.messages))), PromptRenderer(client, {})
-                plan = plan_prompt(lambda _: messages, len(messages), ChatWindow(), options, renderer)
+                plan = plan_prompt(lambda *_: messages, len(messages), ChatWindow(), options, renderer)
                 self._prompts[number] = plan.prompt
         return self._prompts[number]
 

@@ -1,6 +1,6 @@
 """OpenAI's request bodies, and their translation into Unspool's requests."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
@@ -56,13 +56,18 @@ class ChatCompletion(Generating):
     reasoning_effort: str | None = Field(None, description='For the template; "none" turns thinking off.')
     chat_template_kwargs: dict[str, Any] | None = Field(None, description="Also accepted as template_options.")
     template_options: dict[str, Any] | None = None
+    recall: StrictBool | Annotated[StrictInt, Field(ge=0)] | None = Field(
+        None, description="Bring back messages that have left the window; a number is their budget in tokens."
+    )
+    summarize: StrictBool | None = Field(None, description="Keep a summary of what has left the window.")
 
 
 def chat_request(body: ChatCompletion, service: Service, account: str) -> tuple[ChatRequest, list[str]]:
     """The request, and the fields that were ignored."""
     options, ignored = fields.options_of(_chat_options(body), service.presets, body.preset, account)
     options["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-    return ChatRequest(body.messages, options, _tools(body), _template_options(body)), ignored
+    memory = {"recall": body.recall or False, "summarize": bool(body.summarize), "embedder": service.embedder}
+    return ChatRequest(body.messages, options, _tools(body), _template_options(body), memory), ignored
 
 
 def text_request(body: Completion, service: Service, account: str) -> tuple[TextRequest, list[str]]:

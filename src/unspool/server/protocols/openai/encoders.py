@@ -88,6 +88,7 @@ class _Encoder(ResponseEncoder, ABC):
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
             "dropped_tokens": sum(usage.dropped_tokens for usage in usages),
+            **({"recalled_messages": replies[0].recalled} if replies[0].recalled else {}),
         }
 
 

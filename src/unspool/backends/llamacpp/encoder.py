@@ -1,0 +1,135 @@
+"""An embedding or reranking model on llama.cpp: lists of token ids in, one pooled vector for each out."""
+
+import hashlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from unspool._utils import machine
+from unspool.backends.base import Chunk
+from unspool.backends.llamacpp import encoder_keys as keys
+from unspool.backends.llamacpp import kernels, native, preflight
+from unspool.backends.llamacpp.batch import fill_batch
+from unspool.backends.llamacpp.encoder_tokenizer import open_tokenizer
+from unspool.backends.llamacpp.header import Header, read_header
+from unspool.backends.llamacpp.native import lib
+from unspool.config.settings import Settings
+from unspool.errors import BackendError, ModelClosed, ModelError
+
+_LONGEST = 2048  # tokens in one input, whose attention mask grows with the square
+_BATCH = 256  # tokens of short inputs that go together; more would leave the CPU's cache
+_MAX_INPUTS = 64  # in one batch
+
+
+class LlamaEncoder:
+    """Safe from any thread; calls take turns batch by batch."""
+
+    def __init__(self, path: Path, settings: Settings) -> None:
+        header = read_header(path)
+        if not header.is_encoder or not header.tensors:
+            raise ModelError(f"{path} is not an embedding or reranking model. To generate text, use unspool.load.")
+        preflight.ensure_loadable(header, None, None)
+        self.path = header.paths[0]
+        self.identity = _identity(header)
+        pooling, has_head = header.number("pooling_type"), any(name.startswith("cls.") for name in header.tensors)
+        self.is_reranker = has_head and pooling in (lib.LLAMA_POOLING_TYPE_RANK, lib.LLAMA_POOLING_TYPE_NONE)
+        self.prefixes = {
+            kind: str(header.metadata.get(keys.PREFIX.format(kind), "")) for kind in ("default", "query", "document")
+        }
+        trained = header.metadata.get(keys.MAX_TOKENS)
+        self.max_tokens = min(
+            header.number("context_length") or 512,
+            settings.context or min(_LONGEST, trained if isinstance(trained, int) and trained > 8 else _LONGEST),
+        )
+        on_gpu = settings.gpu_layers != 0 and bool(native.gpu_memory())
+        chosen = kernels.choose(settings.wanted_kernels, on_gpu=on_gpu)
+        self.kernels = chosen.description
+        self._lock = threading.Lock()
+        self._batch_tokens = _LONGEST if on_gpu else _BATCH
+        with ExitStack() as undo:
+            layers = (-1 if settings.gpu_layers is None else settings.gpu_layers) * on_gpu
+            repack = chosen.wants_repacking(header.weights_by_type)
+            model = native.load_model(header.paths, n_gpu_layers=layers, use_extra_bufts=repack)
+            undo.callback(lib.llama_model_free, model)
+            self.tokenizer = open_tokenizer(header, model)
+            self.size = 1 if self.is_reranker else int(lib.llama_model_n_embd_out(model))
+            self._context = self._new_context(model, header, settings.threads or machine.cores(), on_gpu)
+            undo.callback(lib.llama_free, self._context)
+            self._batch = lib.llama_batch_ext_init(self._context)
+            undo.callback(lib.llama_batch_ext_free, self._batch)
+            self._session = chosen.new_session()
+            self._free = weakref.finalize(self, undo.pop_all().close)
+            self._free.atexit = False  # another thread may still be using it then
+
+    def close(self) -> None:
+        with self._lock:
+            self._free()
+
+    def tokenize(self, texts: Sequence[str]) -> list[list[int]]:
+        with self._open():
+            return self.tokenizer.encode(texts)
+
+    def run(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        """Each input has from 1 to `max_tokens` tokens. They are packed by length, with no padding."""
+        results = np.empty((len(inputs), self.size), np.float32)
+        batch, length = list[int](), 0
+        for index in sorted(range(len(inputs)), key=lambda index: -len(inputs[index])):
+            if batch and (length + len(inputs[index]) > self._batch_tokens or len(batch) == _MAX_INPUTS):
+                results[batch], batch, length = self._forward([inputs[at] for at in batch]), [], 0
+            batch.append(index)
+            length += len(inputs[index])
+        if batch:
+            results[batch] = self._forward([inputs[at] for at in batch])
+        return results
+
+    def _new_context(self, model: Any, header: Header, threads: int, on_gpu: bool) -> Any:
+        pooling = header.number("pooling_type") or lib.LLAMA_POOLING_TYPE_MEAN
+        tokens = max(self.max_tokens, self._batch_tokens)
+        return native.new_context(
+            model,
+            n_ctx=tokens,
+            n_batch=tokens,
+            n_ubatch=tokens,
+            n_seq_max=_MAX_INPUTS,
+            n_threads=threads,
+            n_threads_batch=threads,
+            embeddings=True,
+            pooling_type=lib.LLAMA_POOLING_TYPE_RANK if self.is_reranker else pooling,
+            kv_unified=True,
+            no_perf=True,
+            op_offload=on_gpu,
+        )
+
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        with self._lock:
+            if not self._free.alive:
+                raise ModelClosed
+            yield
+
+    def _forward(self, inputs: Sequence[Sequence[int]]) -> NDArray[np.float32]:
+        with self._open():
+            if memory := lib.llama_get_memory(self._context):  # a decoder that embeds has a KV cache
+                lib.llama_memory_clear(memory, False)
+            fill_batch(self._batch, [Chunk(number, tokens, 0, len(tokens)) for number, tokens in enumerate(inputs)])
+            kind = lib.LLAMA_PROCESS_TYPE_DECODE if memory else lib.LLAMA_PROCESS_TYPE_ENCODE
+            with self._session.entered() if self._session else nullcontext():
+                if code := lib.llama_process(self._context, kind, self._batch):
+                    raise BackendError(f"llama.cpp failed to encode a batch (code {code}): {native.last_error()}.")
+            found = [lib.llama_get_embeddings_seq(self._context, number) for number in range(len(inputs))]
+            return np.array([np.ctypeslib.as_array(pointer, (self.size,)) for pointer in found])
+
+
+def _identity(header: Header) -> str:
+    """The same on any machine for one file. Its last megabyte is weights, which any other model has otherwise."""
+    with header.paths[-1].open("rb") as file:
+        file.seek(max(0, header.paths[-1].stat().st_size - 2**20))
+        settings = {key: value for key, value in header.metadata.items() if key.startswith("unspool.")}
+        digest = hashlib.sha256(file.read() + repr([settings, header.number("pooling_type")]).encode()).hexdigest()
+    return f"{header.metadata.get('general.name', header.architecture)} {digest[:16]}"

@@ -1,0 +1,10 @@
+"""The GGUF keys that a converted encoder has beside llama.cpp's own."""
+
+TOKENIZER = "tokenizer.huggingface.json"
+MAX_TOKENS = "unspool.max_tokens"
+"""The length that it was trained for, where that is less than its table of positions."""
+LOWER_CASE = "unspool.lower_case"
+PREFIX = "unspool.prefix.{}"
+"""For "query", "document" and "default"."""
+SECOND_SEGMENT = "unspool.second_segment"
+"""What is added to the ids of a pair's second text."""

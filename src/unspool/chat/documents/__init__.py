@@ -1,0 +1,1 @@
+"""Documents that a conversation can search: reading them, and their text with its places."""

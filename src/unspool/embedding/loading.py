@@ -1,0 +1,62 @@
+"""`load_embedder` and `load_reranker`."""
+
+from typing import TYPE_CHECKING, Literal
+
+from unspool._utils.files import StrPath
+from unspool.config.settings import Settings
+from unspool.embedding.models import Embedder, Reranker
+from unspool.errors import ModelError
+from unspool.hub import names, resolve
+
+if TYPE_CHECKING:
+    from unspool.backends.llamacpp.encoder import LlamaEncoder
+
+DEFAULT_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+_NICKNAMES = {"multilingual": "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"}
+
+Kernels = Literal["auto", "llama.cpp"]
+
+
+def load_embedder(
+    source: StrPath | None = None,
+    *,
+    context: int | None = None,
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    kernels: Kernels | None = None,
+) -> Embedder:
+    """Load an embedding model: a GGUF file, or a BERT-family checkpoint by its folder or hub name.
+
+    The default is all-MiniLM-L6-v2, for English; "multilingual" names one for fifty languages. `context` is the length
+    of a window, by default the one that it was trained for. The other options are as for `load`.
+    """
+    source = _NICKNAMES.get(str(source), source) or DEFAULT_EMBEDDER
+    settings = Settings(context=context, threads=threads, gpu_layers=gpu_layers, kernels=kernels)
+    return Embedder(_open(source, settings, reranker=False), str(source))
+
+
+def load_reranker(
+    source: StrPath | None = None,
+    *,
+    context: int | None = None,
+    threads: int | None = None,
+    gpu_layers: int | None = None,
+    kernels: Kernels | None = None,
+) -> Reranker:
+    """Load a cross-encoder, by default ms-marco-MiniLM-L6-v2. The arguments are as for `load_embedder`."""
+    source = source or DEFAULT_RERANKER
+    settings = Settings(context=context, threads=threads, gpu_layers=gpu_layers, kernels=kernels)
+    return Reranker(_open(source, settings, reranker=True), str(source))
+
+
+def _open(source: StrPath, settings: Settings, *, reranker: bool) -> "LlamaEncoder":
+    path = resolve.gguf_for(names.parse(source), "encode").path
+    from unspool.backends.llamacpp.encoder import LlamaEncoder
+
+    backend = LlamaEncoder(path, settings)
+    if backend.is_reranker != reranker:
+        backend.close()
+        kind = "reranker" if backend.is_reranker else "embedder"
+        raise ModelError(f"{source} is {'a' if backend.is_reranker else 'an'} {kind}. Open it with load_{kind}.")
+    return backend
