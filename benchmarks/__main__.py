@@ -22,6 +22,7 @@ GROUPS = (
     "serving",
     "scale",
     "isolation",
+    "memory",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Print the tables of docs/performance.md.")
@@ -36,13 +37,16 @@ parser.add_argument(
 )
 parser.add_argument("--rounds", type=int, default=5, help="Of each headline row. Default: 5.")
 parser.add_argument("--peer", action="append", default=[], metavar="URL", help="A running server with the same model.")
+parser.add_argument("--locomo", metavar="FOLDER", help="Of LoCoMo conversations, for the rows on recall.")
 parser.add_argument("--quick", action="store_true", help="Tiny sizes: checks that it runs, and measures nothing.")
 arguments = parser.parse_args()
 
 warnings.simplefilter("ignore")
 name = names.parse(arguments.model)
 path, rounds = resolve.gguf_for(name).path, 1 if arguments.quick else arguments.rounds
-setup = Setup(name, path, arguments.threads, arguments.llama_server, arguments.peer, rounds, arguments.quick)
+setup = Setup(
+    name, path, arguments.threads, arguments.llama_server, arguments.peer, rounds, arguments.quick, arguments.locomo
+)
 print(f"{path.name}, {setup.threads} threads, {platform.machine()}", file=sys.stderr)
 print("| workload | Unspool | beside | result | target |\n| --- | --- | --- | --- | --- |")
 for group in arguments.groups or GROUPS:

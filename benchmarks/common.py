@@ -32,6 +32,7 @@ class Setup:
     peers: list[str]
     rounds: int
     quick: bool
+    locomo: str | None = None
 
     def size(self, full, quick):
         return quick if self.quick else full

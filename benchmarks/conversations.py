@@ -1,4 +1,4 @@
-"""Rooms, resuming, very long histories, and recall."""
+"""Rooms, resuming, and very long histories."""
 
 import tempfile
 import time
@@ -9,21 +9,6 @@ import unspool
 from benchmarks.common import PROSE, duration, first_piece, row, seconds, sooner, words
 from benchmarks.turns import full_history
 from tests.support.fake import fake_model
-
-# Model-written facts: each subject with each of its kinds of detail.
-_PEOPLE = ["sister", "neighbour", "dentist", "cousin", "teacher", "landlord", "niece", "plumber"]
-_DETAILS = [
-    ("My {} is called {}.", "What is my {}'s name?", "Olga Viktor Priya Samuel Greta Hassan Yuki Bruno"),
-    ("My {} lives in {}.", "Where does my {} live?", "Lisbon Oslo Denver Nairobi Osaka Lima Perth Krakow"),
-    ("My {} plays the {}.", "Which instrument does my {} play?", "cello flute banjo harp oboe trumpet accordion tuba"),
-    ("My {} keeps a pet {}.", "What pet does my {} have?", "parrot ferret turtle rabbit lizard hamster goat snake"),
-    ("My {} drives a {} van.", "What colour is my {}'s van?", "purple yellow green orange silver brown pink white"),
-]
-FACTS = [
-    (told.format(person, answer), asked.format(person), answer)
-    for told, asked, answers in _DETAILS
-    for person, answer in zip(_PEOPLE, answers.split(), strict=True)
-]
 
 
 def room(setup):
@@ -58,7 +43,7 @@ def long_history(setup):
         unspool.Store(Path(folder, "store")) as store,
         fake_model(context=512, batch_size=512) as model,
     ):
-        chat = model.chat("Be brief.", recall=True, store=store, max_tokens=2)
+        chat = model.chat("Be brief.", recall=True, embedder=None, store=store, max_tokens=2)
         for turn in range(turns):
             started = time.perf_counter()
             chat.send(PROSE[turn % 100][:60]).wait()
@@ -75,42 +60,4 @@ def long_history(setup):
     )
 
 
-def recall(setup):
-    facts = FACTS[: setup.size(40, 2)]
-
-    def exchange(text, answer):
-        return [{"role": "user", "content": text}, {"role": "assistant", "content": answer}]
-
-    told = [message for fact, _, _ in facts for message in exchange(fact, "I will remember that.")]
-    with setup.load(context=384, temperature=0, max_tokens=16) as model:
-        filler = [m for turn in range(8) for m in exchange(words(model, 20, turn), words(model, 20, 30 + turn))]
-        chats = {
-            recall: model.chat("Answer briefly.", messages=told + filler, recall=recall) for recall in (True, False)
-        }
-        for chat in chats.values():
-            chat.send("Thanks.").wait()
-        found, right = 0, {"with": 0, "without": 0, "in view": 0}
-        for number, (_, question, answer) in enumerate(facts):
-            in_view = model.chat("Answer briefly.", messages=told[2 * number : 2 * number + 2] + filler[:2])
-            for name, chat in zip(right, (chats[True].fork(), chats[False].fork(), in_view), strict=True):
-                reply = chat.send(question)
-                right[name] += answer.lower() in reply.text.lower()
-                found += 1 + 2 * number in reply.recalled  # after the system prompt
-    count = len(facts)
-    yield row(
-        f"{count} facts outside the window: the right turn recalled",
-        f"{found} of {count}",
-        "",
-        f"{found / count:.0%}",
-        "90%",
-        found >= 0.9 * count,
-    )
-    yield row(
-        "the same: right answers",
-        f"{right['with']} with recall",
-        f"{right['without']} without; {right['in view']} with the fact in view",
-        "",
-    )
-
-
-ALL = [room, resuming, long_history, recall]
+ALL = [room, resuming, long_history]

@@ -40,7 +40,7 @@ def _kinds(setup):
         "sorting stages on the whole vocabulary, with logprobs": (unfused | {"logprobs": 20}, {}),
         "a bias for every token": ({"logit_bias": dict.fromkeys(map(str, range(49152)), 0.1)}, {}),
         "a reproducible reply": ({"reproducible": True}, {}),
-        "16 beams after a million tokens, beside `n=16`": (long | {"beams": 16}, full | {"n": 16}),
+        "16 beams, beside `n=16`": ({"beams": 16}, {"n": 16}),
     }  # fmt: skip
 
 

@@ -10,7 +10,7 @@ from unspool._utils.strings import checked_text
 from unspool.chat.memory import embedders
 from unspool.chat.memory.embedders import EmbedderChoice
 from unspool.chat.memory.excerpts import Attachments
-from unspool.chat.memory.memory import Memory, recall_budget
+from unspool.chat.memory.memory import Memory, passage_size, recall_budget
 from unspool.chat.memory.summary import Summarizer
 from unspool.chat.message import Message
 from unspool.chat.prompt.preface import Preface
@@ -32,7 +32,10 @@ class History:
         self._history = history
         self._settings = dict(settings)
         self._recall_budget = recall_budget(settings.get("recall", False), client.info.context)
-        self._memory = Memory(EmbedderChoice(settings.get("embedder", embedders.DEFAULT), client.info.threads))
+        embedder = EmbedderChoice(settings.get("embedder", embedders.DEFAULT), client.info.threads)
+        self._memory = Memory(
+            embedder, passage_size(self._recall_budget, client.tokenizer) if self._recall_budget else 0
+        )
         self._summarizer = Summarizer(client, settings.get("summary", ())) if settings.get("summarize") else None
         self._attachments = Attachments()
         self._windows: dict[str, ChatWindow] = {}  # by speaker; a chat has only ""

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from unspool._utils.tokens import common_prefix
+from unspool.backends.tokenizer import Tokenizer
 from unspool.chat.documents.document import Document
 from unspool.chat.memory.embedders import EmbedderChoice
 from unspool.chat.memory.index import Floats, PassageIndex, Rows
@@ -32,11 +33,18 @@ def recall_budget(setting: object, context: int) -> int:
     return min(_DEFAULT_BUDGET, context // 4) if setting is True else min(setting, context // 2)
 
 
+def passage_size(budget: int, tokenizer: Tokenizer) -> int:
+    """In bytes. With a small budget, two passages must still fit beside their heading."""
+    sample = "Earlier: I said a few plain words."
+    tokens = len(tokenizer.encode_text(sample))
+    return max(24, min(MESSAGE_PASSAGE, (budget - tokens) * len(sample) // tokens // 2))
+
+
 class Memory:
-    def __init__(self, embedder: EmbedderChoice) -> None:
+    def __init__(self, embedder: EmbedderChoice, passage_bytes: int) -> None:
         self.embedder = embedder
         self.index = PassageIndex()
-        self.messages = PassageList(self.index, MESSAGE_PASSAGE)
+        self.messages = PassageList(self.index, passage_bytes)
         self.stored: StoredVectors | None = None
         self._documents = PassageList(self.index, DOCUMENT_PASSAGE)
         self._listed: list[Document] = []
