@@ -96,7 +96,7 @@ def locomo_scores(model, path, embedder):
         }
         for m in data["messages"]
     ]
-    pushing_out = [m for at in range(40) for m in _exchange("." * 60, "." * 60)]
+    pushing_out = [m for at in range(120) for m in _exchange(".", ".")]
     chat = model.chat(messages=messages + pushing_out, recall=512, embedder=embedder)
     chat.send(".").wait()
     assert chat.visible[0] >= len(messages)

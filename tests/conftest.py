@@ -64,6 +64,12 @@ def smol(fetched):
 
 
 @pytest.fixture(scope="session")
+def embedder(fetched):
+    with unspool.load_embedder() as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory):
     from tests.support import tiny
 

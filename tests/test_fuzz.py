@@ -14,6 +14,7 @@ import tomli_w
 from starlette.testclient import TestClient
 
 import unspool
+from tests.chat.documents.test_documents import as_html, as_pdf, as_word
 from tests.support.fake import fake_model
 from tests.support.mutate import altered, damaged
 from unspool import Sampler, UnspoolError
@@ -167,7 +168,7 @@ def test_saved_chats_and_rooms(fuzz, model, tmp_path):
     room.next()
     room.save(tmp_path / "room")
     with unspool.Store(":memory:") as store:
-        fuzz(use_chat, [chat, MESSAGES, [SHAREGPT], SILLYTAVERN])
+        fuzz(use_chat, [chat, MESSAGES, [SHAREGPT], SILLYTAVERN, json.loads((SAMPLES / "chat-2.json").read_text())])
         fuzz(use_room, [json.loads((tmp_path / "room").read_text())])
 
 
@@ -178,8 +179,13 @@ def test_stores(fuzz, model):
             for summary in store.summaries():
                 model.resume(store, summary.id, keep_storing=False)
 
-    whole = (SAMPLES / "store-1.sqlite3").read_bytes()
-    fuzz(use, [whole])
+    fuzz(use, [(SAMPLES / f"store-{version}.sqlite3").read_bytes() for version in (1, 2)])
+
+
+def test_documents(fuzz, model):
+    pages = [["A first line."], ["A second."]]
+    seeds = [make(pages) for make in (as_pdf, as_word, lambda pages: b"<html>" + as_html(pages))]
+    fuzz(lambda path: model.chat().send("a", documents=[path], max_tokens=1).wait(), seeds, rounds=90)
 
 
 def test_casts_and_cards(fuzz, model, tmp_path):

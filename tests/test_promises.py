@@ -53,6 +53,27 @@ def test_version_1_of_a_store_opens(tmp_path, home):
         assert store.search("привет")[0][:2] == (1, 1) and room.next(max_tokens=1).tokens
 
 
+def test_a_write_migrates_version_1_of_a_store_and_reading_does_not(tmp_path, home):
+    def version():
+        with closing(sqlite3.connect(store.path)) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0]
+
+    with unspool.Store(shutil.copy(SAMPLES / "store-1.sqlite3", tmp_path)) as store:
+        model, before = fake_model(context=256), [store.read(id)[1].messages for id in (1, 2)]
+        assert version() == 1
+        model.resume(store, 1).attach_document("A note.")
+        assert version() == 2 and model.resume(store, 1).documents == ["document"]
+        assert [store.read(id)[1].messages for id in (1, 2)] == before
+
+
+def test_version_2_of_a_saved_chat_and_of_a_store_opens(tmp_path, home):
+    model = fake_model(context=256)
+    with unspool.Store(shutil.copy(SAMPLES / "store-2.sqlite3", tmp_path)) as store:
+        for chat in (model.load_chat(SAMPLES / "chat-2.json"), model.resume(store, 1)):
+            assert (chat.summary, chat.documents, chat.messages[0]["content"]) == ("Kim has a dog.", ["note"], "Привет")
+            assert chat.send("a", max_tokens=1).sources == [unspool.Source("note", "whole", "The dog is Rex.", 0)]
+
+
 def test_version_1_of_a_study_resumes(tmp_path):
     shutil.copy(SAMPLES / "study-1.sqlite3", tmp_path / "study.sqlite3")
     assert len(tune(out=tmp_path, model=fake_model(), trials=1, **STUDY).trials) == 3
@@ -88,7 +109,12 @@ def test_links_lead_somewhere(page):
 def test_the_benchmarks_run(fetched):
     fetched()
     groups = ["kernels", "streams.beside_llama", "turns", "window", "sampling", "conversations", "scale"]
-    groups += ["isolation.costly_stages", "isolation.trimmed_histories", "isolation.behind_endless_replies"]
+    groups += [
+        "memory.tool_loop",
+        "isolation.costly_stages",
+        "isolation.trimmed_histories",
+        "isolation.behind_endless_replies",
+    ]
     table = subprocess.run(
         [sys.executable, "-m", "benchmarks", "--quick", *groups],
         cwd=reference.ROOT,

@@ -264,3 +264,19 @@ def test_64_clients_of_which_a_fifth_hang_up(tiny_gguf, fetched, size):
         growth = psutil.Process(child.pid).memory_info().rss - before
     print(f"{whole} whole replies, {left} hung up, memory grew by {growth / 2**20:.1f} MiB")
     assert whole > 2 * left > 0 and growth < 48 * 2**20
+
+
+def test_recall_and_prefill_are_request_fields_and_a_whole_history_goes_on_from_its_window():
+    history = [{"role": "user", "content": "My dog is Rex."}, {"role": "assistant", "content": "Ok."}]
+    history += [{"role": role, "content": f"Filler {at}."} for at in range(40) for role in ("user", "assistant")]
+    with fake_model(context=512) as model, hosted(model) as url:
+        for text, recalled in (("My dog?", [0]), ("Well.", []), ("My dog, again?", [])):
+            history.append({"role": "user", "content": text})
+            answer = httpx.post(
+                url + CHAT, json={"messages": history, "recall": True, "prefill": "So", "max_tokens": 2}
+            ).json()
+            history.append(answer["choices"][0]["message"])
+            assert answer["usage"].get("recalled_messages", [])[:1] == recalled and last_view(model).count("Rex") == 1
+            assert history[-1]["content"][:2] == "So" and (
+                recalled or answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 300
+            )

@@ -176,7 +176,7 @@ class Model:
         settings: dict[str, Any] = {"template_options": template_options or {}, "recall": recall, "tools": tools}
         settings |= {"embedder": embedder, **({"summarize": True} if summarize else {})}
         chat = Chat(self.client, history, settings, request_options.checked(options))
-        return chat.attach(self._journal(store), check_embedder=True)
+        return chat.attach(self._journal(store), resumed=False)
 
     def room(
         self,
@@ -210,7 +210,7 @@ class Model:
         }
         defaults = request_options.over(request_options.checked(from_file), request_options.checked(given))
         room = Room(self.client, cast, [], settings, defaults, **own)
-        room.attach(self._journal(store), check_embedder=True)
+        room.attach(self._journal(store), resumed=False)
         room.greet()
         return room
 
@@ -248,7 +248,9 @@ class Model:
             saved.checked_options(settings.pop("options", {})), request_options.checked(options)
         )
         if "room" not in settings:
-            return Chat(self.client, found.messages, settings, defaults).attach(journal, found, check_embedder=is_named)
+            return Chat(self.client, found.messages, settings, defaults).attach(
+                journal, resumed=True, found=found, check_embedder=is_named
+            )
         cast, arguments = saved_arguments(settings.pop("room"))
         room = Room(self.client, parse_cast(cast), found.messages, settings, defaults, **(arguments | own))
-        return room.attach(journal, found, check_embedder=is_named)
+        return room.attach(journal, resumed=True, found=found, check_embedder=is_named)

@@ -100,7 +100,7 @@ class Conversation(History, ABC):
     def fit(self) -> None:
         """Work out what is in the window, for a history that has been loaded and not yet replied to."""
         with self._queue.settled(), suppress(InputError):
-            if not self._windows[self._speaker].used_tokens and self._history:
+            if not self._windows[self._speaker].num_seen and self._history:
                 turn = TurnRequest(len(self._history), speaker=self._speaker)
                 plan = self._plan(turn, self._client.options({"overflow": "slide"}), search=False)
                 self._windows[self._speaker] = plan.fitted_window()
@@ -124,14 +124,21 @@ class Conversation(History, ABC):
         self._client.options(defaults)
         self._defaults = defaults
 
-    def attach(self, journal: Journal | None, found: saved.SavedChat | None = None, *, check_embedder: bool) -> Self:
+    def attach(
+        self,
+        journal: Journal | None,
+        *,
+        resumed: bool,
+        found: saved.SavedChat | None = None,
+        check_embedder: bool = True,
+    ) -> Self:
         """Used by `Model`, right after making a conversation. `found` is what it was saved as."""
         if check_embedder:
             self._memory.embedder.check()
         self._journal = journal
         if found is not None:
             self._attachments, self._memory.stored = self._attached(found.documents, Attachments()), found.read_vectors
-        if found is not None and not self._client.options(self._defaults).reproducible:
+        if resumed and not self._client.options(self._defaults).reproducible:
             self._history, restored = resuming.restore(self._client, self._history, self._snapshot_settings())
             self._windows |= restored
         return self

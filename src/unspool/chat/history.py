@@ -34,7 +34,7 @@ class History:
         self._recall_budget = recall_budget(settings.get("recall", False), client.info.context)
         embedder = EmbedderChoice(settings.get("embedder", embedders.DEFAULT), client.info.threads)
         self._memory = Memory(
-            embedder, passage_size(self._recall_budget, client.tokenizer) if self._recall_budget else 0
+            embedder, passage_size(self._recall_budget.tokens, client.tokenizer) if self._recall_budget else 0
         )
         self._summarizer = Summarizer(client, settings.get("summary", ())) if settings.get("summarize") else None
         self._attachments = Attachments()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from unspool.chat.documents.document import Document
 from unspool.chat.memory import excerpts
 from unspool.chat.memory.excerpts import Attachments
-from unspool.chat.memory.memory import Memory
+from unspool.chat.memory.memory import Memory, RecallBudget
 from unspool.chat.memory.recall import recall
 from unspool.chat.message import Message
 from unspool.chat.prompt.planner import Indexed, PromptPlan, plan_prompt
@@ -57,7 +57,7 @@ class Knowledge:
     attachments: Attachments
     memory: Memory | None = None
     """None if nothing is to be added to the newest message."""
-    recall_budget: int = 0
+    recall_budget: RecallBudget = RecallBudget()
     summary: str = ""
 
 
@@ -99,7 +99,7 @@ class _TurnPlanner:
 
         spare = context * 3 // 4 - plan.prompt.window.pinned  # nothing that is added may cut the question
         for_documents = min(_MOST_FROM_DOCUMENTS, context * 3 // 8, spare) if self.knowledge.attachments.searched else 0
-        for_recall = min(self.knowledge.recall_budget, spare - for_documents)
+        for_recall = min(self.knowledge.recall_budget.tokens, spare - for_documents)
         staying = plan.staying(max(context // 8, max(0, for_documents) + for_recall)) | {self._newest}
         shown = [preface for at, preface in plan.window.prefaces.items() if at in staying]
         found = []
@@ -158,10 +158,10 @@ class _TurnPlanner:
             memory,
             self.history,
             min(self.turn.kept, self._newest),
-            question.content,
+            question,
             present=present,
             quoted={key for preface in shown for key in preface.passages},
-            budget=budget,
+            budget=self.knowledge.recall_budget._replace(tokens=budget),
             tokenizer=self.perspective.renderer.tokenizer,
         )
 

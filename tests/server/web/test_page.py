@@ -90,7 +90,7 @@ def test_the_window_recall_and_token_odds(page):
     with fake_model(context=400) as model, hosted(model, presets=BUILT_IN) as url:
         page.goto(url)
         page.get_by_label("Longest reply").fill("10")
-        for text in ["My parrot is green.", *(f"filler {number} " * 9 for number in range(4))]:
+        for text in ["My parrot is green.", *(f"{word} " * 14 for word in ("apple", "grape", "lemon", "melon"))]:
             say(page, text)
         expect(page.locator("article").first).to_have_class(re.compile("outside"))
         page.get_by_label("Colour new replies").check()

@@ -78,7 +78,9 @@ def from_documents(
     def cost(passage: Passage, chosen: Sequence[Passage]) -> int:
         return len(tokenizer.encode_text(_quoted(_source(documents, passage))))
 
-    places = select(passages, (order if is_relevant else from_start).tolist(), budget - 1, cost)
+    places = select(
+        passages, _with_context(order.tolist(), len(passages)) if is_relevant else from_start.tolist(), budget - 1, cost
+    )
     new = [place for place in places if (-1 - passages[place].source, passages[place].start) not in quoted]
     text = "".join(_quoted(_source(documents, run)) for run in runs(passages, new))
     return Preface(
@@ -101,13 +103,19 @@ def from_message(memory: Memory, index: int, text: str, *, budget: int, tokenize
     def cost(passage: Passage, chosen: Sequence[Passage]) -> int:
         return len(tokenizer.encode_text(ELISION + text[passage.start : passage.end]))
 
-    places = select(passages, [*ends, *order, *range(count)], budget, cost)
+    places = select(passages, [*ends, *_with_context(order, count), *range(count)], budget, cost)
     kept = list(runs(passages, places))
     return Preface(
         excerpt=ELISION.join(text[run.start : run.end] for run in kept),
         passages=tuple((index, passages[place].start) for place in places),
         sources=tuple(_source([document], run) for run in kept),
     )
+
+
+def _with_context(order: list[int], count: int) -> list[int]:
+    """The very best passages bring the sentences beside them."""
+    beside = [place + step for place in order[:2] for step in (1, -1) if 0 <= place + step < count]
+    return [*order[:6], *beside, *order[6:]]
 
 
 def whole_source(document: Document) -> Source:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,16 +22,27 @@ from unspool.errors import OptionError
 StoredVectors = Callable[[str], Mapping[bytes, bytes]]
 """Reads the vectors that were kept for an embedder's identity."""
 
-_DEFAULT_BUDGET = 192  # tokens
+_DEFAULT_TOKENS, _DEFAULT_PASSAGES = 192, 5
 _MOST_AT_ONCE = 2**15  # passages that a turn waits to have embedded; older ones are found by words until idle time
 _BATCH, _IDLE_BATCH = 256, 8
 _LONGEST_QUERY = 1000  # characters
 
 
-def recall_budget(setting: object, context: int) -> int:
+class RecallBudget(NamedTuple):
+    tokens: int = 0
+    passages: int | None = None
+
+    def __bool__(self) -> bool:
+        return self.tokens > 0
+
+
+def recall_budget(setting: object, context: int) -> RecallBudget:
+    """A caller's budget is filled. The default is not, since many short quotations confuse a small model."""
     if not isinstance(setting, int) or setting < 0:
         raise OptionError(f"recall must be True, False or a budget in tokens, not {setting!r:.40}.")
-    return min(_DEFAULT_BUDGET, context // 4) if setting is True else min(setting, context // 2)
+    if setting is True:
+        return RecallBudget(min(_DEFAULT_TOKENS, context // 4), _DEFAULT_PASSAGES)
+    return RecallBudget(min(setting, context // 2))
 
 
 def passage_size(budget: int, tokenizer: Tokenizer) -> int:
@@ -63,7 +75,9 @@ class Memory:
         self.messages.truncate(length)
         for message in history[self.messages.num_sources : length]:
             speaker = message.name if message.role != "tool" else ""
-            self.messages.add("" if message.role == "system" else message.content, speaker)
+            self.messages.add(
+                "" if message.role == "system" else message.content, speaker, voice=speaker or message.role
+            )
         return self.messages
 
     def passages_of(self, documents: Sequence[Document]) -> PassageList:
@@ -73,7 +87,14 @@ class Memory:
         self._listed = list(documents)
         return self._documents
 
-    def search(self, passages: PassageList, query: str, weights: Weights, wanted: NDArray[np.bool_]) -> Ranking:
+    def search(
+        self,
+        passages: PassageList,
+        query: str,
+        weights: Weights,
+        wanted: NDArray[np.bool_],
+        priors: Floats | float = 1.0,
+    ) -> Ranking:
         if not wanted.any():
             return Ranking(np.zeros(0, np.intp), is_relevant=False)
         if len(query) > _LONGEST_QUERY:
@@ -83,7 +104,7 @@ class Memory:
             if self._last_query is None or self._last_query[0] != query:
                 self._last_query = query, embedder.embed([query], kind="query")[0]
             vector = self._last_query[1]
-        return rank(self.index, rows, query, vector, weights, wanted)
+        return rank(self.index, rows, query, vector, weights, wanted, priors)
 
     def embed(self, passages: PassageList) -> Embedder | None:
         """Embed what idle time has not, and return the embedder if there is one."""

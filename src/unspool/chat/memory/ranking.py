@@ -23,11 +23,14 @@ class Weights(NamedTuple):
     """Beside 1 for words."""
     neighbours: dict[int, float]
     """By offset, the share of that passage's score that one gains."""
+    other_speaker: float = 1.0
+    """What a passage counts for if the query is about someone other than its speaker."""
 
 
-CONVERSATION = Weights(1.0, {-2: 0.2, -1: 0.4, 1: 0.2, 2: 0.1})
+CONVERSATION = Weights(1.0, {-2: 0.2, -1: 0.4, 1: 0.2, 2: 0.1}, 0.6)
 """An answer seldom repeats the words of its question, which comes just before."""
-DOCUMENT = Weights(2.0, {-1: 0.15, 1: 0.15})
+DOCUMENT = Weights(5.0, {-1: 0.05, 1: 0.05})
+"""In a long text, some passage matches any question's words by chance."""
 
 
 class Ranking(NamedTuple):
@@ -38,9 +41,15 @@ class Ranking(NamedTuple):
 
 
 def rank(
-    index: PassageIndex, rows: Rows, query: str, vector: Floats | None, weights: Weights, wanted: NDArray[np.bool_]
+    index: PassageIndex,
+    rows: Rows,
+    query: str,
+    vector: Floats | None,
+    weights: Weights,
+    wanted: NDArray[np.bool_],
+    priors: Floats | float,
 ) -> Ranking:
-    """Only the `wanted` passages can make the query relevant."""
+    """Only the `wanted` passages can make the query relevant. `priors` multiply the final scores."""
     statements = ~index.are_questions(rows)
     by_words, shares = _bm25(index, rows, query, statements)
     scores, is_relevant = by_words / (by_words.std() or 1), bool((shares[wanted] >= _LEAST_SHARE).any())
@@ -56,6 +65,7 @@ def rank(
             shared[-offset:] += share * scores[:offset]
         else:
             shared[:-offset] += share * scores[offset:]
+    shared *= priors
     order = np.argsort(-shared[::-1], kind="stable")  # of equals, the newest
     return Ranking((len(rows) - 1 - order)[: np.count_nonzero(shared > 0)], is_relevant)
 

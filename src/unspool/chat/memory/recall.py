@@ -10,14 +10,17 @@ from itertools import groupby
 import numpy as np
 
 from unspool.backends.tokenizer import Tokenizer
-from unspool.chat.memory.memory import Memory
+from unspool.chat.memory.index import Floats
+from unspool.chat.memory.memory import Memory, RecallBudget
 from unspool.chat.memory.passages import Passage, PassageList
 from unspool.chat.memory.ranking import CONVERSATION
 from unspool.chat.memory.selection import runs, select
 from unspool.chat.message import Message
 from unspool.chat.prompt.preface import PassageKey, Preface
+from unspool.text.terms import terms
 
 _SPEAKERS = {"user": "I", "assistant": "You", "tool": "A tool"}  # the quotations stand in the user's turn
+_FIRST_PERSON = frozenset(terms("I me my mine myself я меня мне мой моя моего моей 我"))
 _TIME_OF_DAY = re.compile(r"(?i)(\bat )?\b\d{1,2}:\d\d(:\d\d)?( ?[ap]\.?m\b\.?)?( on\b)?")
 
 
@@ -25,17 +28,17 @@ def recall(
     memory: Memory,
     history: Sequence[Message],
     length: int,
-    question: str,
+    question: Message,
     *,
     present: Collection[int],
     quoted: Collection[PassageKey],
-    budget: int,
+    budget: RecallBudget,
     tokenizer: Tokenizer,
 ) -> Preface:
     """From the first `length` messages, less those `present`. Passages that are `quoted` already use the budget up."""
     passages = memory.catch_up(history, length)
     absent = ~np.isin(np.array(passages.sources), list(present))
-    order, is_relevant = memory.search(passages, question, CONVERSATION, absent)
+    order, is_relevant = memory.search(passages, question.content, CONVERSATION, absent, _priors(passages, question))
     if not is_relevant:
         return Preface()
 
@@ -46,27 +49,43 @@ def recall(
         message, text = history[passage.source], _plain(history[passage.source].content[passage.start : passage.end])
         if any(other.source == passage.source for other in chosen):
             return size(f" ... {text}")
-        heading = _heading(message)
-        is_new = all(_heading(history[other.source]) != heading for other in chosen)
-        return size(heading * is_new + _line(message, text))
+        day, days = _day(message), {_day(history[other.source]) for other in chosen}
+        heading = (
+            "" if day in days else min((_heading(day, other) for other in days), key=len, default=_heading(day, ""))
+        )
+        return size(heading + _line(message, text))
 
-    places = select(passages, order[absent[order]].tolist(), budget - 1, cost)
+    places = select(passages, order[absent[order]].tolist(), budget.tokens - 1, cost, budget.passages)
     places = [place for place in places if passages[place][:2] not in quoted]
-    while size(text := _quotes(history, passages, places)) > budget and places:
+    while size(text := _quotes(history, passages, places)) > budget.tokens and places:
         places.pop()
     chosen = [passages[place] for place in sorted(places)]
     indices = tuple(dict.fromkeys(passage.source for passage in chosen))
     return Preface(quotes=text, indices=indices, passages=tuple((passage.source, passage.start) for passage in chosen))
 
 
+def _priors(passages: PassageList, question: Message) -> Floats | float:
+    """What is asked about someone was most likely said by them: one who is named, or the asker, for "I" and "my"."""
+    words = set(terms(question.content[:2000]))
+    asker = question.name or question.role
+    named = [
+        number for voice, number in passages.voice_numbers.items() if voice not in _SPEAKERS and words & {*terms(voice)}
+    ]
+    if not named and words & _FIRST_PERSON and asker in passages.voice_numbers:
+        named = [passages.voice_numbers[asker]]
+    if not named:
+        return 1.0
+    return np.where(np.isin(np.array(passages.voices), named), 1, CONVERSATION.other_speaker).astype(np.float32)
+
+
 def _quotes(history: Sequence[Message], passages: PassageList, places: list[int]) -> str:
-    lines, last_heading = [], ""
+    lines, last_day = list[str](), ""
     for source, own in groupby(runs(passages, places), key=lambda run: run.source):
         message = history[source]
         text = " ... ".join(_plain(message.content[run.start : run.end]) for run in own)
-        heading = _heading(message)
-        lines.append(heading * (heading != last_heading) + _line(message, text))
-        last_heading = heading
+        day = _day(message)
+        lines.append(_heading(day, last_day) * (day != last_day or not lines) + _line(message, text))
+        last_day = day
     return "".join(lines) + "\n" * bool(lines)
 
 
@@ -80,9 +99,11 @@ def _line(message: Message, text: str) -> str:
     return f'{speaker or _SPEAKERS[message.role]} said: "{text}"\n'
 
 
-def _heading(message: Message) -> str:
-    day = _day(message.time or message.created)
-    return f"On {day}:\n" if day else "Earlier:\n"
+def _heading(day: str, previous: str) -> str:
+    """A year takes five tokens, so it is given only where it changes."""
+    if day and previous and day.rpartition(" ")[2] == previous.rpartition(" ")[2] and day[-4:].isdigit():
+        day = day.rpartition(" ")[0].rstrip(",") or day
+    return f"{day}:\n" if day else "Earlier:\n"
 
 
 @lru_cache(maxsize=256)
@@ -94,7 +115,7 @@ def _parsed_day(when: str | float) -> date | str:
     return _plain(_TIME_OF_DAY.sub("", when)).strip(" ,") if isinstance(when, str) else ""
 
 
-def _day(when: str | float | None) -> str:
+def _day(message: Message) -> str:
     """Empty if it is unknown, or today."""
-    day = _parsed_day(when) if when else ""
+    day = _parsed_day(when) if (when := message.time or message.created) else ""
     return day if isinstance(day, str) else "" if day == date.today() else f"{day.day} {day:%B %Y}"

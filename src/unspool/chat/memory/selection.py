@@ -8,11 +8,17 @@ _MAX_MISSES = 8  # passages that do not fit, before the budget counts as spent
 
 
 def select(
-    passages: PassageList, order: Iterable[int], budget: int, cost: Callable[[Passage, Sequence[Passage]], int]
+    passages: PassageList,
+    order: Iterable[int],
+    budget: int,
+    cost: Callable[[Passage, Sequence[Passage]], int],
+    most: int | None = None,
 ) -> list[int]:
     """The places of the passages that fit, best first. `cost` is given those chosen before. A text is taken once."""
     places, chosen, rows, misses = list[int](), list[Passage](), set[int](), 0
     for place in order:
+        if len(places) == most:
+            break
         if (passage := passages[place]).row in rows:
             continue
         if (needed := cost(passage, chosen)) <= budget:

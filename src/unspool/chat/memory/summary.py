@@ -98,8 +98,11 @@ class Summarizer:
 
         That happens in idle time. Once as much has left as one request reads, it runs beside other replies.
         """
-        if self._fold and self._fold.reply.done:
-            self._take(self._fold)
+        if (fold := self._fold) and fold.reply.done:
+            self._fold = None
+            if fold.reply.output.error or fold.reply.finish_reason == "cancelled":  # the next turn tries again
+                return False
+            self._take(fold)
         context = self._client.info.context
         room = min(_LARGEST_FOLD, context - 4 * self.budget)
         lines, size = dict[int, str](), 0
@@ -147,9 +150,6 @@ class Summarizer:
         return _Fold(reply, job, Checkpoint("", end, skipped))
 
     def _take(self, fold: _Fold) -> None:
-        self._fold = None
-        if fold.reply.output.error or fold.reply.finish_reason == "cancelled":
-            return
         text = fold.reply.text.strip()
         if fold.reply.finish_reason == "length":  # a sentence that was cut off could mislead
             text = text[: max(map(text.rfind, ".\n。")) + 1].strip() or text
