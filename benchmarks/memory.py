@@ -157,24 +157,28 @@ def needle(setup):
 
 
 def right_answers(setup):
-    facts = FACTS[:: setup.size(2 if setup.is_large else 1, 20)]
-    told = [message for fact, _, _ in FACTS for message in _exchange(fact, "I will remember that.")]
+    """In the window, a fact stands among nine others, and before five more exchanges."""
+
+    def told(facts):
+        return [message for fact, _, _ in facts for message in _exchange(fact, fact.replace("My", "So your"))]
+
+    asked = FACTS[:: setup.size(2 if setup.is_large else 1, 20)]
     with setup.load(context=768, temperature=0, max_tokens=16) as model:
-        remembering = model.chat("Answer briefly.", messages=told + _filler(model, 14), recall=True)
-        remembering.send("Thanks.").wait()
-        right = {"recalled": 0, "in the window": 0}
-        for fact, question, answer in facts:
-            in_view = model.chat(
-                "Answer briefly.", messages=_exchange(fact, "I will remember that.") + _filler(model, 1)
-            )
-            for name, chat in zip(right, (remembering.fork(), in_view), strict=True):
-                right[name] += answer.lower() in chat.send(question).text.lower()
-    ours, theirs = (count / len(facts) for count in right.values())
+
+        def share_right(facts, history, **options):
+            chat = model.chat("Answer briefly.", messages=history, **options)
+            chat.send("Thanks.").wait()
+            return sum(answer.lower() in chat.fork().send(text).text.lower() for _, text, answer in facts) / len(asked)
+
+        ours = share_right(asked, told(FACTS) + _filler(model, 14), recall=True)
+        groups = [asked[start : start + 10] for start in range(0, len(asked), 10)]
+        theirs = sum(share_right(group, told(group) + _filler(model, 5)) for group in groups)
+    beside, result = f"still in the window: {theirs:.0%}", f"{100 * (ours - theirs):+.0f} points"
     yield row(
-        f"right answers on {len(facts)} recalled facts",
+        f"right answers on {len(asked)} recalled facts",
         f"{ours:.0%}",
-        f"still in the window: {theirs:.0%}",
-        f"{100 * (ours - theirs):+.0f} points",
+        beside,
+        result,
         "within 10",
         ours >= theirs - 0.1,
     )
@@ -185,7 +189,9 @@ def summaries(setup):
     facts, right, kept = FACTS[:: setup.size(5, 20)], {}, 0
     with setup.load(context=setup.size(768, 256), temperature=0, max_tokens=16) as model:
         told = [
-            m for at, (fact, _, _) in enumerate(facts) for m in [*_exchange(fact, "I see."), *_filler(model, 1, at)]
+            m
+            for at, (fact, _, _) in enumerate(facts)
+            for m in [*_exchange(fact, fact.replace("My", "So your")), *_filler(model, 1, at)]
         ]
         for summarize in (False, True):
             chat = model.chat("Answer briefly.", messages=told + _filler(model, 14, 20), summarize=summarize)

@@ -107,10 +107,10 @@ class _TurnPlanner:
             found.append(
                 Preface(quotes=self.perspective.notes(self.history, self.turn, "".join(p.quotes for p in shown)))
             )
-        if searches and self.options.overflow == "slide" and for_recall > 0:
-            found.append(self._recalled(memory, question, plan.window, staying, shown, for_recall))
         if searches and for_documents > 0:
             found.append(self._from_documents(memory, question, shown, for_documents))
+        if searches and self.options.overflow == "slide" and for_recall > 0:
+            found.append(self._recalled(memory, question, plan.window, staying, shown, for_recall))
         window = self._with_summary(plan.window.with_preface(self._newest, old.joined(*found)), shown, spare)
         return plan if window == plan.window else self._prompt(window)
 

@@ -9,7 +9,7 @@ import numpy as np
 from unspool.backends.tokenizer import Tokenizer
 from unspool.chat.documents.document import Document
 from unspool.chat.memory.memory import Memory
-from unspool.chat.memory.passages import DOCUMENT_PASSAGE, Passage, PassageList
+from unspool.chat.memory.passages import PASSAGE_BYTES, Passage, PassageList
 from unspool.chat.memory.ranking import DOCUMENT
 from unspool.chat.memory.selection import runs, select
 from unspool.chat.prompt.preface import PassageKey, Preface
@@ -92,7 +92,7 @@ def from_documents(
 
 def from_message(memory: Memory, index: int, text: str, *, budget: int, tokenizer: Tokenizer) -> Preface:
     """A long message's two ends, and between them the passages that bear on what the ends ask."""
-    passages, document = PassageList(memory.index, DOCUMENT_PASSAGE), Document(f"message {index}", text)
+    passages, document = PassageList(memory.index, PASSAGE_BYTES), Document(f"message {index}", text)
     passages.add(text)
     count = len(passages)
     ends = list(dict.fromkeys(at for step in range(min(_ENDS, count)) for at in (count - 1 - step, step)))

@@ -11,9 +11,10 @@ from tqdm import tqdm
 from unspool._utils.tokens import common_prefix
 from unspool.backends.tokenizer import Tokenizer
 from unspool.chat.documents.document import Document
+from unspool.chat.memory.dates import day_of
 from unspool.chat.memory.embedders import EmbedderChoice
 from unspool.chat.memory.index import Floats, PassageIndex, Rows
-from unspool.chat.memory.passages import DOCUMENT_PASSAGE, MESSAGE_PASSAGE, PassageList
+from unspool.chat.memory.passages import PASSAGE_BYTES, PassageList
 from unspool.chat.memory.ranking import Ranking, Weights, rank
 from unspool.chat.message import Message
 from unspool.embedding.models import Embedder
@@ -49,7 +50,7 @@ def passage_size(budget: int, tokenizer: Tokenizer) -> int:
     """In bytes. With a small budget, two passages must still fit beside their heading."""
     sample = "Earlier: I said a few plain words."
     tokens = len(tokenizer.encode_text(sample))
-    return max(24, min(MESSAGE_PASSAGE, (budget - tokens) * len(sample) // tokens // 2))
+    return max(24, min(PASSAGE_BYTES, (budget - tokens) * len(sample) // tokens // 2))
 
 
 class Memory:
@@ -58,7 +59,7 @@ class Memory:
         self.index = PassageIndex()
         self.messages = PassageList(self.index, passage_bytes)
         self.stored: StoredVectors | None = None
-        self._documents = PassageList(self.index, DOCUMENT_PASSAGE)
+        self._documents = PassageList(self.index, PASSAGE_BYTES)
         self._listed: list[Document] = []
         self._imported: Mapping[bytes, bytes] = {}
         self._exported: NDArray[np.bool_] = np.zeros(0, bool)
@@ -76,7 +77,7 @@ class Memory:
         for message in history[self.messages.num_sources : length]:
             speaker = message.name if message.role != "tool" else ""
             self.messages.add(
-                "" if message.role == "system" else message.content, speaker, voice=speaker or message.role
+                "" if message.role == "system" else message.content, speaker, (speaker or message.role, day_of(message))
             )
         return self.messages
 
@@ -99,12 +100,12 @@ class Memory:
             return Ranking(np.zeros(0, np.intp), is_relevant=False)
         if len(query) > _LONGEST_QUERY:
             query = f"{query[: _LONGEST_QUERY // 2]} {query[-_LONGEST_QUERY // 2 :]}"
-        rows, vector = np.array(passages.rows, np.int32), None
+        vector = None
         if embedder := self.embed(passages):
             if self._last_query is None or self._last_query[0] != query:
                 self._last_query = query, embedder.embed([query], kind="query")[0]
             vector = self._last_query[1]
-        return rank(self.index, rows, query, vector, weights, wanted, priors)
+        return rank(passages, query, vector, weights, wanted, priors)
 
     def embed(self, passages: PassageList) -> Embedder | None:
         """Embed what idle time has not, and return the embedder if there is one."""

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from unspool.chat.memory.index import PassageIndex
 
-MESSAGE_PASSAGE, DOCUMENT_PASSAGE = 240, 96
-"""Bytes. A document's are shorter, since one fact would drown in a longer one's embedding."""
+PASSAGE_BYTES = 100
+"""About a sentence. One fact would drown in a longer passage's embedding, and fewer would fit in a budget."""
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])[\"')\]”’]*\s+|[。！？]+|\n\s*\n\s*|\n(?=\s*[-*#|\d])")
 _GAP = re.compile(r"(?s).*[\s,;，、]")
@@ -65,9 +65,9 @@ class PassageList:
         self.index = index
         self.num_sources = 0
         self.sources, self.rows = array("i"), array("i")
-        self.voices = array("i")
-        """For each, the number that `voice_numbers` has for its speaker's name or role."""
-        self.voice_numbers: dict[str, int] = {}
+        self.origins = array("i")
+        """For each, the number that `origin_numbers` has for its speaker and its day."""
+        self.origin_numbers: dict[tuple[str, str], int] = {}
         self._starts, self._ends = array("i"), array("i")
         self._size = size
 
@@ -77,19 +77,19 @@ class PassageList:
     def __getitem__(self, place: int) -> Passage:
         return Passage(self.sources[place], self._starts[place], self._ends[place], self.rows[place])
 
-    def add(self, text: str, speaker: str = "", voice: str = "") -> None:
-        number = self.voice_numbers.setdefault(voice, len(self.voice_numbers))
+    def add(self, text: str, speaker: str = "", origin: tuple[str, str] = ("", "")) -> None:
+        number = self.origin_numbers.setdefault(origin, len(self.origin_numbers))
         for start, end in split(text, self._size):
             self.rows.append(self.index.row_of(f"{speaker}: {text[start:end]}" if speaker else text[start:end]))
             self.sources.append(self.num_sources)
-            self.voices.append(number)
+            self.origins.append(number)
             self._starts.append(start)
             self._ends.append(end)
         self.num_sources += 1
 
     def truncate(self, num_sources: int) -> None:
         count, self.num_sources = bisect_left(self.sources, num_sources), min(self.num_sources, num_sources)
-        del self.sources[count:], self.rows[count:], self.voices[count:], self._starts[count:], self._ends[count:]
+        del self.sources[count:], self.rows[count:], self.origins[count:], self._starts[count:], self._ends[count:]
 
     def fork(self) -> "PassageList":
         clone = copy.copy(self)
@@ -99,5 +99,5 @@ class PassageList:
             self._starts[:],
             self._ends[:],
         )
-        clone.voices, clone.voice_numbers = self.voices[:], self.voice_numbers.copy()
+        clone.origins, clone.origin_numbers = self.origins[:], self.origin_numbers.copy()
         return clone

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from unspool.chat.memory.index import Floats, PassageIndex, Rows
+from unspool.chat.memory.passages import PassageList
 from unspool.text.terms import terms
 
 _MAX_TERMS = 48
@@ -23,11 +24,13 @@ class Weights(NamedTuple):
     """Beside 1 for words."""
     neighbours: dict[int, float]
     """By offset, the share of that passage's score that one gains."""
+    by_source: bool = False
+    """Whether offsets count messages, and not passages."""
     other_speaker: float = 1.0
     """What a passage counts for if the query is about someone other than its speaker."""
 
 
-CONVERSATION = Weights(1.0, {-2: 0.2, -1: 0.4, 1: 0.2, 2: 0.1}, 0.6)
+CONVERSATION = Weights(1.0, {-2: 0.25, -1: 0.5, 1: 0.2, 2: 0.2}, by_source=True, other_speaker=0.7)
 """An answer seldom repeats the words of its question, which comes just before."""
 DOCUMENT = Weights(5.0, {-1: 0.05, 1: 0.05})
 """In a long text, some passage matches any question's words by chance."""
@@ -41,8 +44,7 @@ class Ranking(NamedTuple):
 
 
 def rank(
-    index: PassageIndex,
-    rows: Rows,
+    passages: PassageList,
     query: str,
     vector: Floats | None,
     weights: Weights,
@@ -50,6 +52,7 @@ def rank(
     priors: Floats | float,
 ) -> Ranking:
     """Only the `wanted` passages can make the query relevant. `priors` multiply the final scores."""
+    index, rows = passages.index, np.array(passages.rows, np.int32)
     statements = ~index.are_questions(rows)
     by_words, shares = _bm25(index, rows, query, statements)
     scores, is_relevant = by_words / (by_words.std() or 1), bool((shares[wanted] >= _LEAST_SHARE).any())
@@ -59,15 +62,26 @@ def rank(
             by_meaning = (similarities - similarities[known].mean()) / (similarities[known].std() or 1)
             scores = scores + weights.meaning * np.maximum(by_meaning + 1, 0) * known
             is_relevant = is_relevant or bool((similarities[wanted & statements] >= _LEAST_SIMILARITY).any())
-    shared = scores * np.where(statements, 1, _QUESTION_WEIGHT)
-    for offset, share in weights.neighbours.items():
-        if offset < 0:
-            shared[-offset:] += share * scores[:offset]
-        else:
-            shared[:-offset] += share * scores[offset:]
+    shared = _shared(
+        scores, statements, np.array(passages.sources) if weights.by_source else np.arange(len(rows)), weights
+    )
     shared *= priors
     order = np.argsort(-shared[::-1], kind="stable")  # of equals, the newest
     return Ranking((len(rows) - 1 - order)[: np.count_nonzero(shared > 0)], is_relevant)
+
+
+def _shared(scores: Floats, statements: NDArray[np.bool_], sources: NDArray[np.intp], weights: Weights) -> Floats:
+    """A passage gains from the best passages of the sources around its own."""
+    is_first = np.diff(sources, prepend=-1) != 0
+    best, own = np.maximum.reduceat(scores, is_first.nonzero()[0]), is_first.cumsum() - 1
+    around = np.zeros_like(best)
+    for offset, share in weights.neighbours.items():
+        if offset < 0:
+            around[-offset:] += share * best[:offset]
+        else:
+            around[:-offset] += share * best[offset:]
+    shared: Floats = (scores + around[own]) * np.where(statements, 1, _QUESTION_WEIGHT)
+    return shared
 
 
 def _bm25(index: PassageIndex, rows: Rows, query: str, statements: NDArray[np.bool_]) -> tuple[Floats, Floats]:

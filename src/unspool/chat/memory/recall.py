@@ -1,15 +1,13 @@
 """Quote the passages of earlier messages that bear on a new one, in the order in which they were said."""
 
-import re
 from collections.abc import Collection, Sequence
-from contextlib import suppress
-from datetime import date, datetime
 from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
 
 from unspool.backends.tokenizer import Tokenizer
+from unspool.chat.memory.dates import day_of
 from unspool.chat.memory.index import Floats
 from unspool.chat.memory.memory import Memory, RecallBudget
 from unspool.chat.memory.passages import Passage, PassageList
@@ -20,8 +18,9 @@ from unspool.chat.prompt.preface import PassageKey, Preface
 from unspool.text.terms import terms
 
 _SPEAKERS = {"user": "I", "assistant": "You", "tool": "A tool"}  # the quotations stand in the user's turn
+_BRIDGE = "With that in mind: "  # without it, a small model goes on quoting
+_DATE_GAIN = 0.3  # for each of the day, the month and the year that the question names
 _FIRST_PERSON = frozenset(terms("I me my mine myself я меня мне мой моя моего моей 我"))
-_TIME_OF_DAY = re.compile(r"(?i)(\bat )?\b\d{1,2}:\d\d(:\d\d)?( ?[ap]\.?m\b\.?)?( on\b)?")
 
 
 def recall(
@@ -49,33 +48,46 @@ def recall(
         message, text = history[passage.source], _plain(history[passage.source].content[passage.start : passage.end])
         if any(other.source == passage.source for other in chosen):
             return size(f" ... {text}")
-        day, days = _day(message), {_day(history[other.source]) for other in chosen}
+        day, days = day_of(message), {day_of(history[other.source]) for other in chosen}
         heading = (
             "" if day in days else min((_heading(day, other) for other in days), key=len, default=_heading(day, ""))
         )
         return size(heading + _line(message, text))
 
-    places = select(passages, order[absent[order]].tolist(), budget.tokens - 1, cost, budget.passages)
+    bridge = "" if question.name or size(_BRIDGE) > budget.tokens // 8 else _BRIDGE
+    room = budget.tokens - size(bridge)
+    places = select(passages, order[absent[order]].tolist(), room - 1, cost, budget.passages)
     places = [place for place in places if passages[place][:2] not in quoted]
-    while size(text := _quotes(history, passages, places)) > budget.tokens and places:
+    while size(text := _quotes(history, passages, places)) > room and places:
         places.pop()
     chosen = [passages[place] for place in sorted(places)]
     indices = tuple(dict.fromkeys(passage.source for passage in chosen))
-    return Preface(quotes=text, indices=indices, passages=tuple((passage.source, passage.start) for passage in chosen))
+    return Preface(
+        quotes=text and text + bridge,
+        indices=indices,
+        passages=tuple((passage.source, passage.start) for passage in chosen),
+    )
 
 
-def _priors(passages: PassageList, question: Message) -> Floats | float:
-    """What is asked about someone was most likely said by them: one who is named, or the asker, for "I" and "my"."""
-    words = set(terms(question.content[:2000]))
-    asker = question.name or question.role
-    named = [
-        number for voice, number in passages.voice_numbers.items() if voice not in _SPEAKERS and words & {*terms(voice)}
-    ]
-    if not named and words & _FIRST_PERSON and asker in passages.voice_numbers:
-        named = [passages.voice_numbers[asker]]
-    if not named:
-        return 1.0
-    return np.where(np.isin(np.array(passages.voices), named), 1, CONVERSATION.other_speaker).astype(np.float32)
+def _priors(passages: PassageList, question: Message) -> Floats:
+    """What is asked about someone was most likely said by them, and what is asked about a date near that date."""
+    words, origins = set(terms(question.content[:2000])), passages.origin_numbers
+    named = {speaker for speaker, _ in origins if speaker not in _SPEAKERS and words & _words(speaker)}
+    if not named and words & _FIRST_PERSON:
+        named = {question.name or question.role}
+
+    def prior(speaker: str, day: str) -> float:
+        shared = words & _words(day)
+        has_month = any(not word.isdigit() for word in shared)
+        by_speaker = CONVERSATION.other_speaker if named and speaker not in named else 1
+        return by_speaker * (1 + _DATE_GAIN * len(shared) * has_month)
+
+    return np.array([prior(*origin) for origin in origins], np.float32)[np.array(passages.origins, np.intp)]
+
+
+@lru_cache(maxsize=4096)
+def _words(label: str) -> frozenset[str]:
+    return frozenset(terms(label[:100]))
 
 
 def _quotes(history: Sequence[Message], passages: PassageList, places: list[int]) -> str:
@@ -83,7 +95,7 @@ def _quotes(history: Sequence[Message], passages: PassageList, places: list[int]
     for source, own in groupby(runs(passages, places), key=lambda run: run.source):
         message = history[source]
         text = " ... ".join(_plain(message.content[run.start : run.end]) for run in own)
-        day = _day(message)
+        day = day_of(message)
         lines.append(_heading(day, last_day) * (day != last_day or not lines) + _line(message, text))
         last_day = day
     return "".join(lines) + "\n" * bool(lines)
@@ -104,18 +116,3 @@ def _heading(day: str, previous: str) -> str:
     if day and previous and day.rpartition(" ")[2] == previous.rpartition(" ")[2] and day[-4:].isdigit():
         day = day.rpartition(" ")[0].rstrip(",") or day
     return f"{day}:\n" if day else "Earlier:\n"
-
-
-@lru_cache(maxsize=256)
-def _parsed_day(when: str | float) -> date | str:
-    with suppress(ValueError, OverflowError, OSError):
-        if isinstance(when, str):
-            return datetime.fromisoformat(when).date()
-        return date.fromtimestamp(when / 1000 if when > 1e11 else when)  # JavaScript counts milliseconds
-    return _plain(_TIME_OF_DAY.sub("", when)).strip(" ,") if isinstance(when, str) else ""
-
-
-def _day(message: Message) -> str:
-    """Empty if it is unknown, or today."""
-    day = _parsed_day(when) if (when := message.time or message.created) else ""
-    return day if isinstance(day, str) else "" if day == date.today() else f"{day.day} {day:%B %Y}"
