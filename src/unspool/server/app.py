@@ -37,7 +37,11 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, UnspoolError):
         error = api_error(error)
     elif isinstance(error, HTTPException):
-        hint = "Embeddings are out of scope." if "embeddings" in request.url.path else "/openapi.json lists the routes."
+        hint = (
+            "For embeddings, use `unspool embed`."
+            if "embeddings" in request.url.path
+            else "/openapi.json lists the routes."
+        )
         response = APIError(f"{error.detail}. {hint}", status=error.status_code).response()
         response.headers.update(error.headers or {})
         return response

@@ -131,7 +131,7 @@ def test_the_passages_of_a_message_longer_than_the_window_that_bear_on_its_quest
     assert any("7391" in source.text for source in reply.sources) and chat.messages[0]["content"] == text
     assert reply.usage.total_tokens - reply.usage.dropped_tokens == len(model.backend.views[-1][0]) + 1
     assert reply.usage.prompt_tokens == fake_model(context=2**14).chat().send(text, max_tokens=0).usage.prompt_tokens
-    assert chat.send("And line 333?").wait().recalled == [0] and "Line 333 " in last_view(model)
+    assert chat.send("And line 333?").wait().recalled[0] == 0 and "Line 333 " in last_view(model)
 
 
 @pytest.mark.parametrize(

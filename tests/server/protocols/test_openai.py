@@ -115,7 +115,7 @@ def test_errors(client, server):
     assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "messages")
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
-    with pytest.raises(openai.NotFoundError, match="out of scope"):
+    with pytest.raises(openai.NotFoundError, match="unspool embed"):
         client.embeddings.create(model="m", input="a")
     assert httpx.get(f"{server.url}/health").json() == {"status": "ok"}
     assert "unspool_tokens_total" in httpx.get(f"{server.url}/metrics", headers={"authorization": "Bearer secret"}).text
