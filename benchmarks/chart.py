@@ -1,4 +1,4 @@
-"""Draw docs/performance.png from the tables beside llama-server in docs/performance.md: `python -m benchmarks.chart`."""
+"""Draw docs/performance.png from the AVX2 tables in docs/performance.md: `python -m benchmarks.chart`."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
 
-models = re.findall(r"(?m)^### (.*)\n\n((?:\|.*\n)+)", (DOCS / "performance.md").read_text())
+models = re.findall(r"(?m)^### ([^,\n]*)\n\n((?:\|.*\n)+)", (DOCS / "performance.md").read_text())
 figure = Figure(figsize=(11, 4.6), layout="constrained")
 for panel, (model, table) in zip(figure.subplots(ncols=len(models), sharex=True, sharey=True), models, strict=True):
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()[2:]]

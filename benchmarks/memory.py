@@ -37,7 +37,9 @@ def _exchange(text, answer):
 
 
 def _filler(model, count, start=0):
-    return [m for at in range(start, start + count) for m in _exchange(words(model, 20, at), words(model, 20, 99 + at))]
+    """Questions with their answers. After replies of unrelated prose, a model would answer nothing at all."""
+    asked = ((at, f"{words(model, 24, at)}\nWhat is {at} plus 7?") for at in range(start, start + count))
+    return [message for at, text in asked for message in _exchange(text, f"It is {at + 7}.")]
 
 
 def tool_loop(setup):

@@ -52,7 +52,7 @@ def generation(setup):
         cached, cold = seconds(lambda: loop(cached=True)), seconds(lambda: loop(cached=False))
     yield sooner(f"generating {trials} trials, {length}-token prompt", ours, "`Llama`, prompt cached", cached, 4)
     yield sooner("the same", ours, "`Llama`, prompt evaluated each time", cold, 10)
-    yield row("the whole run, with the final check and the report", duration(whole), "", "")
+    yield row("a whole run of the tuner, with the final check and the report", duration(whole), "", "")
 
 
 ALL = [generation]

@@ -84,3 +84,17 @@ def test_shifting_computes_no_token_twice():
     model = fake_model()
     model.generate("a", max_tokens=1000).wait()
     assert model.stats().evaluated == 1000
+
+
+def test_units_that_the_caller_removed_are_cut_and_do_not_count_as_dropped():
+    window = Window((Segment(4, True), Segment(10, False), Segment(7, False)), dropped=5, stale=1)
+    after, cuts = slide(window, 30, 64, shift=True)
+    assert (cuts, after.dropped, after.segments) == ([(4, 14)], 5, (Segment(4, True), Segment(7, False)))
+
+
+def test_a_shift_leaves_alone_the_cells_that_one_other_sequence_shares():
+    model, prompt = fake_model(), list(range(50))
+    model.generate([*prompt, 201], max_tokens=1).wait()
+    assert model.generate([*prompt[:30], *range(100, 125)], max_tokens=30).usage.dropped_tokens
+    assert model.generate([*prompt, 202], max_tokens=1).usage.cached_tokens == 50
+    assert model.backend.views[-1][0] == [*prompt, 202]

@@ -1,4 +1,5 @@
 import sqlite3
+import time
 from contextlib import closing
 
 import pytest
@@ -34,6 +35,13 @@ def test_the_store_follows_every_change(store):
     for change in [*changes, lambda: chat.pin(1), lambda: chat.send("fails", transform=lambda *_: 1 / 0)]:
         change()
         assert chat.messages == stored(store, chat)
+
+
+def test_the_store_keeps_when_each_message_was_made(store):
+    chat, before = fake_model().chat(store=store), time.time()
+    chat.send("a", max_tokens=2).wait()
+    asked, answered = (message.created for message in store.read(chat.id)[1].messages)
+    assert before <= asked <= answered <= time.time()
 
 
 def test_resuming_takes_the_snapshot_and_removing_deletes_it(store, home):

@@ -18,7 +18,9 @@ from unspool.chat.prompt.preface import PassageKey, Preface
 from unspool.text.terms import terms
 
 _SPEAKERS = {"user": "I", "assistant": "You", "tool": "A tool"}  # the quotations stand in the user's turn
-_BRIDGE = "With that in mind: "  # without it, a small model goes on quoting
+_UNDATED = "Earlier:\n"
+# Where the budget allows. Without these, a small model goes on quoting and does not answer.
+_OPENING, _BRIDGE = "From earlier in our conversation:\n", "With that in mind: "
 _DATE_GAIN = 0.3  # for each of the day, the month and the year that the question names
 _FIRST_PERSON = frozenset(terms("I me my mine myself я меня мне мой моя моего моей 我"))
 
@@ -60,6 +62,8 @@ def recall(
     places = [place for place in places if passages[place][:2] not in quoted]
     while size(text := _quotes(history, passages, places)) > room and places:
         places.pop()
+    if bridge and text.startswith(_UNDATED) and size(fuller := _OPENING + text.removeprefix(_UNDATED)) <= room:
+        text = fuller
     chosen = [passages[place] for place in sorted(places)]
     indices = tuple(dict.fromkeys(passage.source for passage in chosen))
     return Preface(
@@ -115,4 +119,4 @@ def _heading(day: str, previous: str) -> str:
     """A year takes five tokens, so it is given only where it changes."""
     if day and previous and day.rpartition(" ")[2] == previous.rpartition(" ")[2] and day[-4:].isdigit():
         day = day.rpartition(" ")[0].rstrip(",") or day
-    return f"{day}:\n" if day else "Earlier:\n"
+    return f"{day}:\n" if day else _UNDATED
