@@ -21,7 +21,7 @@ class Tensor(NamedTuple):
 
 
 def _kind_for(tensor: Tensor, wanted: Kind) -> Kind:
-    if len(tensor.shape) != 2 or tensor.name.startswith(("position_embd", "cls")):
+    if len(tensor.shape) != 2 or "position_embd" in tensor.name or tensor.name.startswith("cls"):
         return Kind.F32
     return wanted if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else Kind.F16
 
