@@ -22,6 +22,8 @@ from unspool.chat.memory import recall as recalling
 from unspool.chat.memory.ranking import Weights
 
 TUNED_ON = ("26", "30")
+SYSTEM = "Answer briefly, from what the user has told you in this conversation."
+ASKING = "According to what I told you: {}"  # asked plainly, the 1.7B model says that it has no personal data
 
 
 @contextmanager
@@ -168,9 +170,11 @@ def right_answers(setup):
     with setup.load(context=768, temperature=0, max_tokens=16) as model:
 
         def share_right(facts, history, **options):
-            chat = model.chat("Answer briefly.", messages=history, **options)
+            chat = model.chat(SYSTEM, messages=history, **options)
             chat.send("Thanks.").wait()
-            return sum(answer.lower() in chat.fork().send(text).text.lower() for _, text, answer in facts) / len(asked)
+            return sum(
+                answer.lower() in chat.fork().send(ASKING.format(text)).text.lower() for _, text, answer in facts
+            ) / len(asked)
 
         ours = share_right(asked, told(FACTS) + _filler(model, 14), recall=True)
         groups = [asked[start : start + 10] for start in range(0, len(asked), 10)]
@@ -196,10 +200,12 @@ def summaries(setup):
             for m in [*_exchange(fact, fact.replace("My", "So your")), *_filler(model, 1, at)]
         ]
         for summarize in (False, True):
-            chat = model.chat("Answer briefly.", messages=told + _filler(model, 14, 20), summarize=summarize)
+            chat = model.chat(SYSTEM, messages=told + _filler(model, 14, 20), summarize=summarize)
             kept = sum(answer in (chat.summary or "") for _, _, answer in facts)
             chat.send("Thanks.").wait()
-            right[summarize] = sum(answer.lower() in chat.fork().send(asked).text.lower() for _, asked, answer in facts)
+            right[summarize] = sum(
+                answer.lower() in chat.fork().send(ASKING.format(asked)).text.lower() for _, asked, answer in facts
+            )
     yield row(
         f"right answers on {len(facts)} facts, from a summary alone",
         f"{right[True]}; it holds {kept}",

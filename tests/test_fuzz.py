@@ -28,6 +28,8 @@ from unspool.sampling.presets import formats, toml
 from unspool.server.app import create_app
 from unspool.tuning.cases import read_cases
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parent / "samples"
 CALL = {"id": "c", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 TOOL = {

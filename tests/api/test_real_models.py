@@ -17,6 +17,8 @@ import unspool
 from tests.support import tiny
 from unspool.backends.base import Chunk
 
+pytestmark = pytest.mark.weights
+
 TEXT = (
     "The lighthouse keeper wrote down the weather every morning. On Monday the wind came from the north, and the "
     "boats stayed in. By Wednesday the sea was calm enough for the ferry, which brought 12 letters, flour and lamp oil. "

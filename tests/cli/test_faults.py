@@ -14,6 +14,8 @@ import pytest
 
 from unspool import Store
 
+pytestmark = pytest.mark.slow
+
 COMMAND = [sys.executable, "-m", "unspool"]
 SHORT = ["--context", "64", "--max-tokens", "2", "--threads", "1"]
 

@@ -12,6 +12,8 @@ import transformers
 import unspool
 from tests.support import tiny
 
+pytestmark = pytest.mark.weights
+
 TOKENS = np.random.default_rng(0).integers(3, 500, 100).tolist()
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0, "rope_theta": 10000.0}
 

@@ -194,6 +194,7 @@ def test_a_reply_that_starts_after_its_request_was_given_up_is_cancelled():
     assert reply.finish_reason == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_client_that_stops_reading_is_dropped(monkeypatch):
     monkeypatch.setattr("unspool.server.limits.STALLED_SECONDS", 0.3)
     with fake_model() as model, hosted(model) as url, connect(url, ENDLESS | {"stream": True, "logprobs": 20}):
@@ -201,6 +202,7 @@ def test_a_client_that_stops_reading_is_dropped(monkeypatch):
         until(lambda: model.stats().running == 0)
 
 
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(http, tmp_path, size):
     words = [
         "run",

@@ -23,6 +23,8 @@ from unspool.tuning.cases import read_cases
 from unspool.tuning.evaluation import generators
 from unspool.tuning.search.verdict import bootstrap
 
+pytestmark = pytest.mark.slow
+
 CASES = [{"prompt": f"case {number}"} for number in range(6)]
 QUICK = {"progress": False, "min_diversity": 0, "max_tokens": 6, "only": ["temperature", "top_k"], "trials": 10}
 

@@ -14,6 +14,8 @@ from tests.support.fake import CHATML, IM_START, fake_model
 from tests.support.mutate import altered, damaged
 from unspool.sampling.constraints import grammar
 
+pytestmark = pytest.mark.slow
+
 
 def chain(count):
     links = {f"d{at}": {"$ref": f"#/$defs/d{at + 1}"} for at in range(count)}

@@ -16,6 +16,8 @@ from tests.tuning.test_tune import CASES, QUICK, noise
 from unspool import UnspoolError
 from unspool.tuning import tune
 
+pytestmark = pytest.mark.slow
+
 # Ray reads these when it is first imported.
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which keeps Ray on loopback
