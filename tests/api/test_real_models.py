@@ -101,7 +101,7 @@ def test_one_seed_gives_one_text_whatever_else_runs(smol):
     options = {"seed": 3, "max_tokens": 40, "reproducible": True, "temperature": 1.2}
     alone = smol.generate(TEXT, **options).text
     noise = smol.generate_many([TEXT + word for word in "abc"], max_tokens=20)
-    assert smol.generate(TEXT, **options).text == alone and all(reply.done for reply in noise)
+    assert smol.generate(TEXT, **options).text == alone and all(reply.text for reply in noise)
 
 
 def test_cancelling_a_long_prompt_keeps_the_cache_sound(smol):
