@@ -112,7 +112,7 @@ def test_gguf_headers(fuzz, tmp_path):
     writer.add_tensor("weights", np.zeros((2, 2), np.float32))
     for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
         step()
-    fuzz(lambda path: read_header(path).cell_bytes, [(tmp_path / "seed").read_bytes()], rounds=1000)
+    fuzz(lambda path: read_header(path).number("block_count"), [(tmp_path / "seed").read_bytes()], rounds=1000)
 
 
 def test_cases_and_prompts(fuzz):

@@ -1,4 +1,4 @@
-"""Every error that Unspool raises on purpose, and its one warning."""
+"""Every error that Unspool raises on purpose, and its warnings."""
 
 import difflib
 from collections.abc import Iterable
@@ -49,6 +49,10 @@ class StorageError(UnspoolError):
 
 class UnspoolWarning(UserWarning):
     """The request is carried out, but the result may not be what was meant."""
+
+
+class RelaxedSchemaWarning(UnspoolWarning):
+    """A schema has keywords that the reply is not held to."""
 
 
 def suggest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -114,9 +114,15 @@ def test_extreme_settings_work(tiny_gguf, options):
 
 def test_default_sizes_fit_in_memory():
     def pool(memory, **given):
-        return size_pool(Settings(**given), trained=131072, fixed_positions=False, cell_bytes=2**17, memory=memory)
+        return size_pool(
+            Settings(**given),
+            trained=131072,
+            fixed_positions=False,
+            cache_bytes=lambda cells: cells * 2**17,
+            memory=memory,
+        )
 
-    assert [pool(2**36), pool(2**32), pool(2**32, context=1024)] == [(32768, 32768), (8192, 8192), (1024, 4096)]
+    assert [pool(2**36), pool(2**32), pool(2**32, context=1024)] == [(32768, 32768), (16384, 16384), (1024, 4096)]
     with pytest.raises(unspool.OptionError, match=r"16\.0 GiB, but 4\.0 GiB"):
         pool(2**32, context=131072)
     fits = [

@@ -11,7 +11,7 @@ import pytest
 from tests.support.fake import fake_model
 from unspool import Store
 from unspool.chat import conversation
-from unspool.text.reasoning import ReasoningParser
+from unspool.text.parsers.reader import ReplyReader
 
 
 def contents(store, id):
@@ -33,7 +33,7 @@ def test_a_locked_store_holds_up_only_its_own_chat(tmp_path):
 
 def test_the_engines_thread_neither_plans_nor_parses_nor_stores(monkeypatch):
     threads = {}
-    for owner, name in ((conversation, "plan_turn"), (Store, "write"), (ReasoningParser, "push")):
+    for owner, name in ((conversation, "plan_turn"), (Store, "write"), (ReplyReader, "push")):
         original = getattr(owner, name)
 
         def spy(*arguments, name=name, original=original, **more):

@@ -16,6 +16,11 @@ pytestmark = pytest.mark.weights
 
 TOKENS = np.random.default_rng(0).integers(3, 500, 100).tolist()
 ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0, "rope_theta": 10000.0}
+GRANITE = {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5, "logits_scaling": 2.0}
+HYBRID = GRANITE | {
+    "layer_types": ["mamba", "attention"], "num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 48,
+    "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_d_head": 16, "mamba_chunk_size": 16,
+}  # fmt: skip
 
 
 @pytest.mark.parametrize(
@@ -32,6 +37,18 @@ ORIGINAL = {"original_max_position_embeddings": 64, "factor": 4.0, "rope_theta":
         ("gpt_bigcode", {}),
         ("gpt_bigcode", {"multi_query": False}),
         ("starcoder2", {}),
+        ("smollm3", {"num_hidden_layers": 4, "pad_token_id": 0}),
+        ("gemma3_text", {"num_hidden_layers": 3, "head_dim": 32, "sliding_window": 16, "layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "query_pre_attn_scalar": 20}),
+        ("gemma3_text", {"num_hidden_layers": 6, "head_dim": 16, "sliding_window": 16, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("phi", {}),
+        ("phi3", {"pad_token_id": 0, "partial_rotary_factor": 0.75}),
+        ("phi3", {"pad_token_id": 0, "original_max_position_embeddings": 64, "rope_scaling": {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [1.0 + at for at in range(8)]}}),
+        ("granite", GRANITE),
+        ("granitemoe", GRANITE | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("granitemoehybrid", HYBRID | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
+        ("granitemoehybrid", HYBRID),
+        ("granitemoehybrid", HYBRID | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+        ("lfm2", {"full_attn_idxs": [1], "block_multiple_of": 16}),
     ],
 )  # fmt: skip
 def test_a_converted_model_gives_transformers_logits(tmp_path, home, kind, settings):
@@ -96,7 +113,7 @@ def pickled(folder):
 @pytest.mark.parametrize(
     ("damage", "said", "both"),
     [
-        (configured(model_type="phi"), 'GGUF repository.*backend="transformers"', False),
+        (configured(model_type="bloom"), 'GGUF repository.*backend="transformers"', False),
         (configured(hidden_act="relu"), "hidden_act", False),
         (configured(rope_parameters={"rope_type": "longrope"}), "rope scaling", False),
         (configured(hidden_size=None), "unusable", False),

@@ -87,6 +87,7 @@ class FakeBackend(Backend):
         self.tokenizer = tokenizer or FakeTokenizer()
         usual = {"cache_tokens": 4 * context, "max_sequences": 8, "batch_size": 32, "can_shift": not recurrent}
         usual |= {"template": CHATML, "threads": 1, "identity": "fake", "can_rewind": not recurrent}
+        usual |= {"needs_checkpoints": recurrent}
         self.info = Info(Path("fake"), "fake", None, context, **(usual | info))
         self.logits, self.recurrent = logits, recurrent
         self.sequences = {}
@@ -136,6 +137,19 @@ class FakeBackend(Backend):
         if self.recurrent and 0 < length < len(self._cells(sequence)):
             return False
         del self._cells(sequence)[length:]
+        return True
+
+    def can_truncate(self, sequence, length):
+        return length == len(self._cells(sequence))
+
+    def checkpoint(self, sequence):
+        return pickle.dumps([cell.token for cell in self._cells(sequence)])
+
+    def restore(self, sequence, length, checkpoint):
+        cells = self._cells(sequence)
+        others = {cell for number, own in self.sequences.items() if number != sequence for cell in own}
+        assert pickle.loads(checkpoint) == [cell.token for cell in cells[:length]] and not others & {*cells[:length]}
+        del cells[length:]
         return True
 
     def shift(self, sequence, start, end):

@@ -38,10 +38,61 @@ ALL_KINDS = KINDS | {
     "llama": ([_PLAIN_ATTENTION | _EXPERTS] * 2, _HEADS | {"attention.head_count_kv": 2, "expert_count": 4, "expert_used_count": 2}),
 }  # fmt: skip
 """With two more, whose caches are nothing new but whose graphs are."""
+_LATENT = {
+    "attn_q": (64, 64), "attn_kv_a_mqa": (40, 64), "attn_kv_a_norm": (32,), "attn_k_b": (4, 32, 8), "attn_v_b": (4, 16, 32), "attn_output": (64, 64),
+}  # fmt: skip
+_SPECIAL_KINDS = {
+    # Latent attention, which stores no values.
+    "deepseek2": ([_LATENT | _FEED] * 27, {
+        "attention.head_count": 4, "attention.head_count_kv": 1, "attention.key_length": 40, "attention.value_length": 32, "attention.key_length_mla": 16,
+        "attention.value_length_mla": 16, "attention.kv_lora_rank": 32, "rope.dimension_count": 8, "leading_dense_block_count": 27,
+        "expert_feed_forward_length": 8, "expert_shared_count": 0,
+    }),
+    "qwen2vl": ([_PLAIN_ATTENTION | _FEED | {"attn_q.bias": (64,), "attn_k.bias": (32,), "attn_v.bias": (32,)}] * 2, _HEADS | {"attention.head_count_kv": 2, "rope.dimension_sections": [2, 3, 3, 0]}),
+}  # fmt: skip
+
+
+def build_projector(folder):
+    """For the kind "qwen2vl"."""
+    header, chance = gguf.GGUFWriter(None, "clip"), np.random.default_rng(1)
+    header.add_clip_has_vision_encoder(True)
+    header.add_clip_projector_type("qwen2vl_merger")
+    sizes = {
+        "projection_dim": 64,
+        "image_size": 56,
+        "patch_size": 14,
+        "embedding_length": 32,
+        "feed_forward_length": 48,
+        "block_count": 1,
+        "attention.head_count": 2,
+    }
+    for key, value in sizes.items():
+        header.add_uint32(f"clip.vision.{key}", value)
+    header.add_vision_attention_layernorm_eps(1e-6)
+    header.add_vision_image_mean([0.5] * 3)
+    header.add_vision_image_std([0.5] * 3)
+    layers = {f"v.blk.0.attn_{name}": (32, 32) for name in ("q", "k", "v", "out")} | {
+        "v.blk.0.ln1": (32,),
+        "v.blk.0.ln2": (32,),
+        "v.post_ln": (32,),
+    }
+    layers |= {"v.blk.0.ffn_up": (48, 32), "v.blk.0.ffn_down": (32, 48), "mm.0": (128, 128), "mm.2": (64, 128)}
+    shapes = {
+        f"{name}.{part}": own
+        for name, shape in layers.items()
+        for part, own in (("weight", shape), ("bias", shape[:1]))
+    }
+    shapes |= dict.fromkeys(["v.patch_embd.weight", "v.patch_embd.weight.1"], (32, 3, 14, 14))
+    tensors = [
+        writer.Tensor(name, shape, (chance.normal(size=shape) * 0.15 + ("ln" in name)).copy)
+        for name, shape in shapes.items()
+    ]
+    writer.write(header, tensors, gguf.GGMLQuantizationType.F32, folder / "mmproj.gguf")
+    return folder / "mmproj.gguf"
 
 
 def build(folder, kind):
-    layers, sizes = ALL_KINDS[kind]
+    layers, sizes = (ALL_KINDS | _SPECIAL_KINDS)[kind]
     header, chance = gguf.GGUFWriter(None, kind), np.random.default_rng(0)
     sizes = sizes | {
         "context_length": 256,

@@ -3,7 +3,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.fake import FakeTokenizer, fake_model, saying
-from unspool.text import reasoning
 from unspool.text.detokenizer import Detokenizer
 
 letters = st.text("abé🦙", max_size=30)
@@ -36,20 +35,3 @@ def test_a_reply_cut_within_a_character_drops_its_bytes():
 @pytest.mark.parametrize(("said", "shown"), [("one STOP two", "one "), ("one STO", "one STO"), ("SSTOP", "S")])
 def test_stop_strings(said, shown):
     assert "".join(fake_model(saying(said)).generate("p", stop="STOP")) == shown
-
-
-@given(st.lists(st.integers(0, 99), max_size=20))
-@pytest.mark.parametrize(
-    ("opening", "text", "thought", "answer"),
-    [
-        ("", "\n<think>\nhm </th\n</think>\n\nYes <think>", "hm </th", "Yes <think>"),
-        ("<think>", "hm</think>Yes", "hm", "Yes"),
-        ("", "<think>cut off </thi", "cut off </thi", ""),
-        ("", "<thin", None, "<thin"),
-        ("", " Plain <think>a</think>", None, "Plain <think>a</think>"),
-    ],
-)
-def test_reasoning_comes_apart_however_it_is_split(opening, text, thought, answer, cuts):
-    splitter = reasoning.ReasoningParser(opening)
-    shown = "".join(map(splitter.push, in_pieces(text, cuts))) + splitter.finish()
-    assert (splitter.reasoning, shown) == (thought, answer)

@@ -1,6 +1,7 @@
 """`Model`: a loaded model, with its engine."""
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -141,7 +142,7 @@ class Model:
     def score(self, text: Text, *, after: Text = "", exact: bool = False) -> list[float]:
         """The log-probability of each token of `text`, of any length, when it follows `after`."""
         client = self.client
-        options = client.options({"overflow": "slide", "exact": exact, "prefill": ""})
+        options = replace(client.options({"overflow": "slide", "exact": exact, "prefill": ""}), suffix=None)
         prompt = client.raw_prompt(after, options)
         lead = after if isinstance(after, str) else client.tokenizer.decode(prompt.tokens[-8:])
         tokens = client.tokenizer.encode(text, lead) if isinstance(text, str) else token_ids(text, client.tokenizer)

@@ -33,6 +33,10 @@ class Info:
     can_shift: bool
     can_rewind: bool = True
     """Whether `truncate` usually succeeds, so that a rejected draft token is cheap to take back."""
+    needs_checkpoints: bool = False
+    """Whether it has recurrent or sliding-window layers, whose state can be cut back only to a checkpoint."""
+    cache_bytes: int = 0
+    """The memory that its KV cache takes; 0 if that grows with use."""
     kernels: str = ""
     """What does the arithmetic, such as "unspool avx2", or "llama.cpp" with the reason."""
     gpu_layers: int = 0
@@ -103,6 +107,18 @@ class Backend(ABC):
     @abstractmethod
     def load(self, sequence: int, state: bytes) -> bool:
         """Fill an empty sequence with cells of its own."""
+
+    def can_truncate(self, sequence: int, length: int) -> bool:
+        """Whether `truncate` would succeed. Asked only if `info.needs_checkpoints`, as are the next two."""
+        raise NotImplementedError
+
+    def checkpoint(self, sequence: int) -> bytes:
+        """The part of a sequence's state that later tokens overwrite."""
+        raise NotImplementedError
+
+    def restore(self, sequence: int, length: int, checkpoint: bytes) -> bool:
+        """Keep the first `length` cells, which must not be shared, given the checkpoint that was taken there."""
+        raise NotImplementedError
 
     def prepare_image(self, image: Image) -> Media:
         """Lay out an image; it is encoded when `forward` first meets it. Safe from any thread."""

@@ -1,6 +1,7 @@
 """What every backend's tokenizer offers, and the parts that they share."""
 
 import re
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -60,6 +61,11 @@ class Tokenizer(ABC):
     @abstractmethod
     def _encode(self, text: str) -> list[int]:
         """Ids for a short text, with special tokens parsed and no BOS token added."""
+
+    @cached_property
+    def serial(self) -> int:
+        """Tells it from every other tokenizer, for caches that must not keep it alive."""
+        return secrets.randbits(63)
 
     @cached_property
     def control_pattern(self) -> re.Pattern[str]:

@@ -46,7 +46,7 @@ class Chat(Conversation):
         tools, self._functions = functions.split_tools(settings.get("tools") or ())
         settings = {key: value for key, value in {**settings, "tools": tools}.items() if key != "tools" or tools}
         super().__init__(client, history, settings, defaults)
-        self._tools = ToolSet(tools, client.template, client.tokenizer) if tools else None
+        self._tools = ToolSet(tools, client.template) if tools else None
         self._hashes = array("q")  # of the first messages, as `whole_history` makes them
         self._renderers[""] = renderer = PromptRenderer(client, settings.get("template_options", {}), tools=self._tools)
         self._windows[""] = ChatWindow()
@@ -171,18 +171,14 @@ class Chat(Conversation):
 
     def _options(self, turn: TurnRequest, given: Mapping[str, Any]) -> Options:
         options = self._client.options(self._defaults, given)
-        if self._tools is None:
-            if options.tool_choice not in ("auto", "none"):
-                raise OptionError(f"tool_choice is {options.tool_choice!r}, but this chat has no tools. Pass tools.")
-            return options
-        if (options.constraint and options.tool_choice == "auto") or turn.continuing:
-            return options
-        grammar = self._tools.grammar(options.tool_choice, several=options.parallel_tool_calls)
-        return options if grammar is None else replace(options, grammar=grammar)
+        if self._tools is None and options.tool_choice not in ("auto", "none"):
+            raise OptionError(f"tool_choice is {options.tool_choice!r}, but this chat has no tools. Pass tools.")
+        return options
 
     def _refine(self, prompt: Prompt, turn: TurnRequest, options: Options) -> Prompt:
-        calling = self._tools is not None and options.tool_choice != "none" and options.json_schema is None
-        return replace(prompt, tool_format=self._tools.format) if self._tools and calling else prompt
+        if self._tools is None or turn.continuing:
+            return prompt
+        return replace(prompt, tools=self._tools.choose(options.tool_choice, several=options.parallel_tool_calls))
 
     def _perspective(self, speaker: str) -> Perspective:
         return Perspective(self._renderers[speaker])
@@ -203,6 +199,8 @@ class Chat(Conversation):
         result: GenerationResult | None,
     ) -> None:
         super()._commit(turn, plan, options, attachments, result)
+        if result is not None and self._client.info.needs_checkpoints and not self._history[-1].calls:
+            self._move_window_ahead(options)
         if result is None or attachments.documents:  # no one who sends only the messages holds the documents
             return
         index, window = self._client.continuations, self._windows[""]

@@ -16,7 +16,7 @@ from unspool.chat.documents.readers import read_document
 from unspool.chat.history import History
 from unspool.chat.memory.excerpts import Attachments, whole_source
 from unspool.chat.message import Message
-from unspool.chat.planning import Knowledge, Perspective, TurnRequest, plan_turn, skip_reasoning
+from unspool.chat.planning import Knowledge, Perspective, TurnRequest, plan_turn
 from unspool.chat.prompt.planner import PromptPlan, prefill_tokens
 from unspool.chat.prompt.preface import Preface
 from unspool.chat.queue import PlannedTurn
@@ -24,7 +24,7 @@ from unspool.chat.storage import resuming, saved
 from unspool.chat.storage.journal import Journal
 from unspool.engine.jobs.generation import GenerationResult
 from unspool.engine.jobs.prefill import PrefillJob
-from unspool.errors import InputError, OptionError
+from unspool.errors import InputError, ModelClosed, OptionError
 from unspool.frontend import options as request_options
 from unspool.frontend.client import EngineClient
 from unspool.frontend.keywords import GenerateOptions
@@ -187,18 +187,32 @@ class Conversation(History, ABC):
 
     def _prepare(self, turns: Callable[[], list[TurnRequest]]) -> Preparation:
         """Prefill the prompts of turns that may come, in idle time, in place of those prepared before."""
+        info = self._client.info
         with self._queue.if_settled() as settled:
             self._cancel_prefills()
-            for turn in turns() if settled and self._client.info.can_rewind else ():
+            for turn in turns() if settled and (info.can_rewind or info.needs_checkpoints) else ():
                 options = self._options(turn, {})
                 if options.reproducible or options.overflow != "slide":
                     continue
-                room = min(self._client.info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
+                room = min(info.context // 8, _ROOM_AHEAD + (options.max_tokens or _ROOM_AHEAD))
                 with suppress(InputError):  # it is reported when the message is sent
                     plan = self._plan(turn, options, search=False)
                     self._windows[turn.speaker] = plan.window_with_room(room, exact=options.exact)
                     self._prefills += (self._client.prefill(self._plan(turn, options, search=True).prompt, options),)
             return Preparation(self._prefills)
+
+    def _move_window_ahead(self, options: Options) -> None:
+        """Where a move means recomputing the window, and the next turn would need one, make it in idle time."""
+        info, window = self._client.info, self._windows[self._speaker]
+        room = min(info.context // 4, 2 * _ROOM_AHEAD + len(self._history[-1].tokens))
+        if options.reproducible or options.overflow != "slide" or window.used_tokens + room < info.context:
+            return
+        turn, options = TurnRequest(len(self._history), [Message("user", "")]), replace(options, prefill="")
+        with suppress(InputError, ModelClosed):
+            moved = self._plan(turn, options, search=False).window_with_room(room, exact=True)
+            if moved.evicted:
+                self._windows[self._speaker] = replace(moved, evicted=())
+                self._prefills += (self._client.prefill(self._plan(turn, options, search=False).prompt, options),)
 
     def _take_turn(self, next_turn: Callable[[], TurnRequest], given: Mapping[str, Any]) -> Reply:
         """`next_turn` is asked when the turns ahead have been committed."""
@@ -210,6 +224,8 @@ class Conversation(History, ABC):
         self._cancel_prefills()
         turn = replace(turn, added=[replace(message, created=time.time()) for message in turn.added])
         options, newest = self._options(turn, given), turn.kept + len(turn.added) - 1
+        if options.suffix is not None:
+            raise OptionError("suffix is for a raw prompt, whose middle it fills in. Use model.generate.")
         documents = [replace(document, message=newest) for document in turn.documents]
         attachments = self._attached(documents, self._attachments.before(turn.kept))
         self._advance_summary()
@@ -218,7 +234,7 @@ class Conversation(History, ABC):
         reply.speaker, reply.recalled = turn.speaker or None, list(preface.indices)
         reply.sources = [*map(whole_source, attachments.whole), *preface.sources]
         reply.seed = options.seed if options.seed >= 0 else reply.seed
-        prompt = skip_reasoning(self._refine(plan.prompt, turn, options), options, self._renderers[turn.speaker])
+        prompt = self._refine(plan.prompt, turn, options)
         store_question = partial(self._store, turn.kept, turn.added) if turn.added and self._journal else None
         commit = partial(self._commit, turn, plan, options, attachments)
         return PlannedTurn(Request(prompt, options, reply.seed), store_question, commit)

@@ -1,16 +1,28 @@
 """One message of a history, and its form as a plain dictionary."""
 
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from itertools import dropwhile, pairwise
 from typing import Any
 
 from unspool._utils.images import Image
 from unspool._utils.strings import checked_text
 from unspool.errors import InputError
-from unspool.text import reasoning
+from unspool.text.parsers.reader import split_reasoning
 
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
+IMAGE_PLACE = "\ufffc"
+"""In a message's text, where an image stands. The last images take these places, and any others come first."""
+
 _PASSED_ON = ("name", "tool_calls", "tool_call_id")
 
 
@@ -72,19 +84,26 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
     content, images = given.get("content"), parse_images(given.get("images") or (), from_files=from_files)
     if isinstance(content, list):
         parts = [_part(part, f"{where}.content") for part in content]
-        content = "\n".join(part for part in parts if isinstance(part, str))
+        content = _joined(parts)
         images += tuple(part for part in parts if isinstance(part, Image))
-    if content is None and role == "assistant":
+    if content is None and role != "user":
         content = given.get("refusal") or ""
+    if role == "tool" and isinstance(content, Mapping | int | float):
+        content = json.dumps(content, ensure_ascii=False, default=str)
     content = checked_text(content, f"{where}.content")
     thought = given.get("reasoning") or given.get("reasoning_content") or None
-    if role == "assistant" and thought is None and (apart := reasoning.split(content))[0] is not None:
+    if role == "assistant" and thought is None and (apart := split_reasoning(content))[0] is not None:
         thought, content = apart
     for key in ("name", "tool_call_id"):
         checked_text(given.get(key) or "", f"{where}.{key}")
     calls = given.get("tool_calls") or []
     if not isinstance(calls, list) or not all(map(_is_call, calls)):
         raise InputError(f"{where}.tool_calls must be a list of calls, each with a function's name and arguments.")
+    if calls:
+        given = {
+            **given,
+            "tool_calls": [{**call, "function": {"arguments": "{}", **call["function"]}} for call in calls],
+        }
     return Message(
         role,
         content,
@@ -94,6 +113,13 @@ def _parse(given: object, where: str, from_files: bool) -> Message:
         images=images,
         time=_time(given.get("time") or given.get("timestamp"), f"{where}.time"),
     )
+
+
+def _joined(parts: list[str | Image]) -> str:
+    text = ""
+    for before, part in pairwise([None, *dropwhile(lambda part: isinstance(part, Image), parts)]):
+        text += "\n" * isinstance(before, str) + part if isinstance(part, str) else IMAGE_PLACE
+    return text
 
 
 def _time(value: Any, where: str) -> str | float | None:
@@ -106,7 +132,7 @@ def _time(value: Any, where: str) -> str | float | None:
 
 def _is_call(call: Any) -> bool:
     function = call.get("function") if isinstance(call, Mapping) else None
-    return isinstance(function, Mapping) and isinstance(function.get("name"), str) and "arguments" in function
+    return isinstance(function, Mapping) and isinstance(function.get("name"), str)
 
 
 def _part(part: object, where: str) -> str | Image:

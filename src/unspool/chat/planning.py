@@ -13,10 +13,7 @@ from unspool.chat.prompt.planner import Indexed, PromptPlan, plan_prompt
 from unspool.chat.prompt.preface import Preface
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.prompt.window import ChatWindow
-from unspool.engine.window import Segment, require_room
 from unspool.frontend.options import Options
-from unspool.frontend.request import Prompt
-from unspool.text import reasoning
 
 FIXED = -2
 """The index of a message that is in the prompt, but not in the history."""
@@ -186,15 +183,3 @@ class _TurnPlanner:
         if not summary or spare <= 0 or any(preface.summary == summary for preface in shown):
             return window
         return window.with_preface(self._newest, replace(window.prefaces.get(self._newest, Preface()), summary=summary))
-
-
-def skip_reasoning(prompt: Prompt, options: Options, renderer: PromptRenderer) -> Prompt:
-    """A constrained reply cannot close a reasoning block that the template has opened, so the prompt does."""
-    optional_call = prompt.tool_format is not None and options.tool_choice == "auto" and options.grammar is not None
-    if not prompt.reasoning_opening or optional_call or options.constraint is None:
-        return prompt
-    closing = renderer.tokenizer.encode(reasoning.closing_of(prompt.reasoning_opening) + "\n\n", after="\n")
-    window = replace(prompt.window, segments=(*prompt.window.segments, Segment(len(closing), pinned=True)))
-    require_room("The prompt's pinned part", window.pinned, renderer.info.context)
-    tokens, total = prompt.tokens + closing, prompt.total_tokens + len(closing)
-    return replace(prompt, tokens=tokens, window=window, total_tokens=total, reasoning_opening="")

@@ -25,6 +25,10 @@ class Settings(Checked):
     gpu_layers: int | None = param(
         None, "Layers on the GPU; -1 for all. Default: all that fit.", kind=int, low=-1, high=2**31 - 1
     )
+    cpu_experts: int | None = param(
+        None, "Layers whose experts stay on the CPU; -1 for all. Default: as few as let the rest fit on the GPU.",
+        kind=int, low=-1, high=2**31 - 1,
+    )  # fmt: skip
     main_gpu: int | None = param(None, "Use only this GPU. Default: spread over all.", kind=int, low=0, high=255)
     cache_tokens: int | None = param(
         None,
@@ -32,7 +36,11 @@ class Settings(Checked):
         kind=int, low=8, high=2**24,
     )  # fmt: skip
     max_sequences: int | None = param(
-        None, "Sequences in the KV cache at once; more wait. Default: 32.", kind=int, low=1, high=255
+        None,
+        "Sequences in the KV cache at once; more wait. Default: 32, or 4 if each has a large state.",
+        kind=int,
+        low=1,
+        high=255,
     )
     micro_batch: int | None = param(
         None, "Tokens that llama.cpp computes at once within a batch. Default: 512.", kind=int, low=1, high=65536

@@ -23,7 +23,7 @@ class Stats:
     cached: int
     """Cells of finished sequences, kept as prefixes until their room is needed."""
     parked_bytes: int
-    """Swapped out to host memory."""
+    """In host memory: what is swapped out, and checkpoints."""
     running: int
     waiting: int
     evaluated: int
@@ -87,7 +87,7 @@ class EngineCore:
             free=pool.num_free,
             busy=pool.size - available,
             cached=available - pool.num_free,
-            parked_bytes=sum(len(slot.state) for slot in slots),
+            parked_bytes=self.cache.host_bytes,
             running=running,
             waiting=len(self.scheduler.jobs) - running,
             evaluated=self._num_evaluated,
@@ -136,6 +136,8 @@ class EngineCore:
                 self._num_drafted += len(sequence.draft)
                 self._num_accepted += accepted.get(sequence, 0)
                 self.scheduler.drop_rejected(sequence, len(sequence.draft) - accepted.get(sequence, 0))
+        if self.backend.info.needs_checkpoints:
+            self.scheduler.take_checkpoints(batch)
         for job in dict.fromkeys(sequence.job for sequence, _ in batch):
             if job in failed:
                 self._end(job, Status.FAILED, failed[job])

@@ -11,6 +11,7 @@ from dataclasses import replace
 from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Chunk
 from unspool.engine.fairness import Claim, TimeSlicer
+from unspool.engine.kv_cache import checkpoints
 from unspool.engine.kv_cache.manager import KVCacheManager, PrefixMatch
 from unspool.engine.sequence import Job, Sequence, Status
 from unspool.engine.window import Cut, Window, slide
@@ -121,6 +122,18 @@ class Scheduler:
         self.cache.truncate(sequence.slot, sequence.num_computed - num_rejected)
         sequence.draft = []
 
+    def take_checkpoints(self, batch: Batch) -> None:
+        for sequence, _ in batch:
+            if sequence.slot is not None and sequence.num_computed in sequence.checkpoint_at:
+                self.cache.add_checkpoint(sequence.slot)
+
+    def _plan_checkpoints(self, sequence: Sequence, shared: int = 0) -> None:
+        """`shared` is where it parts from another prompt, which a third may well do too."""
+        if self._info.needs_checkpoints and not sequence.job.policy.isolated:
+            wanted = checkpoints.positions(sequence.window, len(sequence.tokens))
+            wanted |= {shared} if shared >= sequence.num_computed + _PREFILL_CHUNK else set()
+            sequence.checkpoint_at = frozenset(at for at in wanted if sequence.tokens[at - 1] >= 0)  # not in an image
+
     def _release(self, sequence: Sequence, *, retain: bool) -> None:
         assert sequence.slot is not None
         self.cache.release(sequence.slot, retain=retain)
@@ -162,6 +175,7 @@ class Scheduler:
                 self.cache.cut(sequence.slot, cut, shift=self._shifts(sequence))
         if cuts and sequence.slot is not None:  # the cut may have taken the token that was to give the logits
             self.cache.truncate(sequence.slot, len(sequence.tokens) - sequence.num_logits)
+            self._plan_checkpoints(sequence)
             if sequence.job.policy.isolated and self._shifts(sequence):  # so that a later swap changes no rounding
                 self.cache.reload(sequence.slot)
 
@@ -246,6 +260,7 @@ class Scheduler:
             self.cache.cut(sequence.slot, trimmed, shift=True)
         self._slide(sequence)
         if sequence.num_cached is None:
+            self._plan_checkpoints(sequence, match.shared)
             sequence.num_cached = sequence.num_computed
         if not (times := sequence.job.times).started:
             times.started, times.num_prefilled = time.perf_counter(), sequence.num_uncomputed
@@ -296,6 +311,8 @@ class Scheduler:
     def _chunk(self, sequence: Sequence, count: int) -> Chunk:
         slot, start = sequence.slot, sequence.num_computed
         assert slot is not None and slot.id is not None
+        if sequence.checkpoint_at:
+            count = min([count, *(at - start for at in sequence.checkpoint_at if at > start)])
         tokens = sequence.tokens[start : start + count] + sequence.draft
         num_logits = max(0, sequence.num_logits - (sequence.num_uncomputed - count)) + len(sequence.draft)
         self.cache.extend(slot, tokens)

@@ -27,6 +27,8 @@ class Sequence:
     """Whether the caller has cut a stretch out of the tokens that its scope last computed."""
     draft: list[int] = field(default_factory=list)
     """Draft tokens that the step in progress verifies after `tokens`."""
+    checkpoint_at: frozenset[int] = frozenset()
+    """The lengths at which prefill stops, for a checkpoint to be taken."""
     slot: Slot | None = field(default=None, repr=False)
     job: "Job" = field(init=False, repr=False)
 

@@ -17,11 +17,13 @@ from unspool.errors import ModelClosed, UnspoolError
 T = TypeVar("T")
 
 _MAX_SWAP_BYTES = 2**30
+_MAX_WITH_CHECKPOINTS = 2**32  # one can take hundreds of megabytes
 
 
 class Engine:
     def __init__(self, backend: Backend, draft_model: Backend | None = None) -> None:
-        self._core = EngineCore(backend, min(_MAX_SWAP_BYTES, machine.free_memory() // 8), draft_model)
+        most = _MAX_WITH_CHECKPOINTS if backend.info.needs_checkpoints else _MAX_SWAP_BYTES
+        self._core = EngineCore(backend, min(most, machine.free_memory() // 8), draft_model)
         self.speculation = self._core.speculation
         """To be used only on the engine's thread."""
         self._changed = threading.Condition()

@@ -1,4 +1,4 @@
-"""From a request to an engine job: the last checks, the compiled grammar, and the sampler's state."""
+"""From a request to an engine job: the last checks and the sampler's state."""
 
 import math
 
@@ -12,19 +12,27 @@ from unspool.engine.kv_cache.slot import CacheScope
 from unspool.engine.sequence import Policy, Sequence
 from unspool.engine.speculative.speculator import SpeculationState, Speculator
 from unspool.engine.window import check_overflow, slide
+from unspool.frontend.reasoning_budget import ReasoningBudget
 from unspool.frontend.request import Request
 from unspool.sampling import MinTokens
 from unspool.sampling.chain import SamplerChain
 from unspool.sampling.constraints.matcher import Constraint
 from unspool.sampling.draw import hash64
+from unspool.sampling.transforms import Transform
 from unspool.text.detokenizer import Detokenizer
+from unspool.text.parsers.reasoning import blocks_of
 
 
 def build_job(
-    request: Request, listener: Listener, tokenizer: Tokenizer, info: Info, speculation: SpeculationState
+    request: Request,
+    constraint: Constraint | None,
+    listener: Listener,
+    tokenizer: Tokenizer,
+    info: Info,
+    speculation: SpeculationState,
 ) -> GenerationJob:
     prompt, options = request.prompt, request.options
-    root = _root_branch(request, tokenizer, info)
+    root = _root_branch(request, constraint, tokenizer, info)
     fit_long_prompt(root.sequence, info, exact=options.exact)
     most = math.inf if root.remaining is None else root.remaining
     policy = Policy(
@@ -64,8 +72,14 @@ def fit_long_prompt(sequence: Sequence, info: Info, *, exact: bool) -> None:
             del sequence.tokens[cut.start : cut.end]
 
 
-def _root_branch(request: Request, tokenizer: Tokenizer, info: Info) -> Branch:
-    prompt, options, kind = request.prompt, request.options, request.options.constraint
+def _root_branch(request: Request, constraint: Constraint | None, tokenizer: Tokenizer, info: Info) -> Branch:
+    prompt, options, layout = request.prompt, request.options, request.prompt.layout
+    transforms: list[Transform] = [*options.transform, *([MinTokens(options.min_tokens)] if options.min_tokens else [])]
+    if layout and options.reasoning_budget >= 0 and not prompt.prefill:
+        blocks = [layout.reasoning] if layout.reasoning and layout.is_open else blocks_of(layout.format)
+        transforms.append(
+            ReasoningBudget(options.reasoning_budget, blocks, layout.is_open, tokenizer, len(prompt.tokens))
+        )
     chain = SamplerChain(
         options.sampler,
         tokenizer,
@@ -73,14 +87,14 @@ def _root_branch(request: Request, tokenizer: Tokenizer, info: Info) -> Branch:
         seed=request.seed,
         eog_ids=tokenizer.eog_ids | prompt.eog_ids,
         ignore_eos=options.ignore_eos,
-        transforms=[*options.transform, *([MinTokens(options.min_tokens)] if options.min_tokens else [])],
-        constraint=Constraint.compile(kind, getattr(options, kind), tokenizer, prompt.prefill) if kind else None,
+        transforms=transforms,
+        constraint=constraint,
     )
     scope = CacheScope() if prompt.scope is None or options.reproducible else prompt.scope
     return Branch(
         Sequence(prompt.tokens.copy(), prompt.window, scope, is_trimmed=prompt.is_trimmed),
         chain,
-        Detokenizer([*options.stop, *(() if kind else prompt.stop)], options.banned, prompt.banned_first),
+        Detokenizer([*options.stop, *(() if constraint else prompt.stop)], options.banned, prompt.banned_first),
         tokenizer,
         BranchLimits(_max_tokens(request, info.context), options.logprobs, evict_minimally=prompt.scope is None),
     )

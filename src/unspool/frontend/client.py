@@ -1,6 +1,7 @@
 """The caller's side of one engine, shared by a model and its conversations."""
 
 import secrets
+import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from functools import cached_property
@@ -15,9 +16,11 @@ from unspool.engine.kv_cache.slot import CacheScope
 from unspool.engine.sequence import Policy, Sequence
 from unspool.engine.thread import Engine
 from unspool.engine.window import Window
+from unspool.errors import RelaxedSchemaWarning
 from unspool.frontend import inputs
 from unspool.frontend.builder import build_job, fit_long_prompt
 from unspool.frontend.continuations import ContinuationIndex
+from unspool.frontend.grammar.reply import compile_constraint
 from unspool.frontend.idle import IdleWorker
 from unspool.frontend.options import Options, resolve
 from unspool.frontend.output import OutputStream
@@ -66,7 +69,13 @@ class EngineClient:
         """Start requests in the same step. If any is refused, none starts."""
         jobs = []
         for request, output in requests:
-            jobs.append(build_job(request, output, self.tokenizer, self.info, self.engine.speculation))
+            constraint, output.relaxed = compile_constraint(request.prompt, request.options, self.tokenizer)
+            if output.relaxed:
+                message = (
+                    f"These keywords of a schema are not enforced: {', '.join(output.relaxed)}. Check them yourself."
+                )
+                warnings.warn(message, RelaxedSchemaWarning, stacklevel=2)
+            jobs.append(build_job(request, constraint, output, self.tokenizer, self.info, self.engine.speculation))
             output.attach(jobs[-1], request.prompt, len(request.variants) or request.options.n)
         self.engine.submit(jobs)
         return jobs
@@ -74,14 +83,18 @@ class EngineClient:
     def score(self, prompt: Prompt, tokens: list[int], options: Options) -> tuple[list[float], Window]:
         """The log-probability of each of `tokens` after the prompt, and the window after them. Waits."""
         self.engine.check_may_wait()
-        endless = len(tokens) > self.info.context
-        policy = Policy(exact=options.exact, retain=prompt.scope is not None, endless=endless, salt=options.cache_salt)
-        job = ScoringJob(self._sequence(prompt, options), policy, tokens, self.info.context)
+        job = self.scoring_job(prompt, tokens, options)
         self.engine.submit([job])
         try:
             return job.result.result(), job.first.window
         finally:
             self.engine.cancel(job)
+
+    def scoring_job(self, prompt: Prompt, tokens: list[int], options: Options, top: int = 0) -> ScoringJob:
+        """For the caller to submit."""
+        endless = len(tokens) > self.info.context
+        policy = Policy(exact=options.exact, retain=prompt.scope is not None, endless=endless, salt=options.cache_salt)
+        return ScoringJob(self._sequence(prompt, options), policy, tokens, self.info.context, top)
 
     def prefill(self, prompt: Prompt, options: Options) -> PrefillJob:
         """Prefill a conversation's prompt while the engine has nothing else to do."""

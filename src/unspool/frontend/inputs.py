@@ -7,6 +7,7 @@ from typing import Any
 from unspool.backends.tokenizer import Tokenizer
 from unspool.engine.window import SINKS, Segment, Window, require_room
 from unspool.errors import InputError, OptionError
+from unspool.frontend.infill import infill_prompt
 from unspool.frontend.options import Options
 from unspool.frontend.request import Prompt
 
@@ -43,6 +44,14 @@ def raw_prompt(given: str | Iterable[int], options: Options, tokenizer: Tokenize
     if options.prefill:
         raise OptionError("prefill starts a chat's reply. For a raw prompt, put that text at the prompt's end.")
     tokens = with_bos(tokenizer.encode(given), tokenizer) if isinstance(given, str) else token_ids(given, tokenizer)
+    if options.suffix is not None:
+        start = with_bos([], tokenizer)
+        prefix = (
+            tokenizer.encode_text(given, after="\n")
+            if isinstance(given, str)
+            else with_bos(tokens, tokenizer)[len(start) :]
+        )
+        return infill_prompt(start, prefix, options.suffix, tokenizer, context)
     if not tokens:
         if tokenizer.bos_id is None:
             raise InputError("The prompt is empty, and this model has no start token. Give it some text.")

@@ -44,6 +44,8 @@ class GenerateOptions(TypedDict, total=False):
     """Report each token's log-probability, with this many alternatives."""
     prefill: str | None
     """In a chat, the start of the reply, which the model goes on from."""
+    suffix: str | None
+    """For a raw prompt, the text after the reply: fill in the middle."""
     banned: Iterable[str] | None
     """Phrases that must not appear, in any letter case."""
     json_schema: str | Mapping[str, Any] | type | None
@@ -54,6 +56,10 @@ class GenerateOptions(TypedDict, total=False):
     """The reply follows this grammar, in GBNF or Lark."""
     choices: Iterable[str] | None
     """The reply is one of these."""
+    strict: bool | None
+    """Refuse a schema that cannot be enforced whole, where the default is to warn."""
+    reasoning_budget: int | None
+    """In a chat, end the reasoning after this many tokens; -1 is no bound."""
     tool_choice: str | None
     """In a chat with tools: auto, none, required, or the name of the one to call."""
     parallel_tool_calls: bool | None
@@ -68,8 +74,8 @@ class GenerateOptions(TypedDict, total=False):
     """Your own stages, added at their ranks."""
     sampler_order: Literal["llama.cpp", "transformers"] | None
     """The order of the stages that keywords turn on."""
-    logit_bias: Mapping[int, float] | Mapping[str, float] | Iterable[tuple[int, float]] | None
-    """Amounts to add to logits, by token id; minus infinity bans."""
+    logit_bias: Mapping[int, float] | Mapping[str, float] | Iterable[tuple[int | str, float]] | None
+    """Amounts to add to logits, by token id, or by a text for each of its tokens; minus infinity bans."""
     no_repeat_ngram_size: int | None
     """No run of this many tokens may come twice; 0 is off."""
     penalize_all: bool | None
@@ -80,6 +86,8 @@ class GenerateOptions(TypedDict, total=False):
     """How many recent tokens the three penalties look at; -1 is all."""
     frequency_penalty: float | None
     """Subtracted for each recent use of a token; 0 is off."""
+    penalize_prompt: bool | None
+    """Whether the presence and frequency penalties count the prompt. If not, they count the whole reply."""
     presence_penalty: float | None
     """Subtracted once for a recently used token; 0 is off."""
     dry_multiplier: float | None
@@ -194,6 +202,22 @@ class GenerateOptions(TypedDict, total=False):
     """The same as `stages`."""
     prompt_cache_key: str | None
     """The same as `cache_salt`."""
+    guided_choice: Iterable[str] | None
+    """The same as `choices`."""
+    guided_json: str | Mapping[str, Any] | type | None
+    """The same as `json_schema`."""
+    guided_regex: str | None
+    """The same as `regex`."""
+    guided_grammar: str | None
+    """The same as `grammar`."""
+    thinking_budget: int | None
+    """The same as `reasoning_budget`."""
+    thinking_budget_tokens: int | None
+    """The same as `reasoning_budget`."""
+    thinking_token_budget: int | None
+    """The same as `reasoning_budget`."""
+    input_suffix: str | None
+    """The same as `suffix`."""
 
 
 class LoadOptions(GenerateOptions, total=False):
@@ -209,12 +233,14 @@ class LoadOptions(GenerateOptions, total=False):
     """CPU threads. Default: the cores that this process may use."""
     gpu_layers: int | None
     """Layers on the GPU; -1 for all. Default: all that fit."""
+    cpu_experts: int | None
+    """Layers whose experts stay on the CPU; -1 for all. Default: as few as let the rest fit on the GPU."""
     main_gpu: int | None
     """Use only this GPU. Default: spread over all."""
     cache_tokens: int | None
     """The size of the KV cache that all sequences share. Default: up to four contexts, within memory."""
     max_sequences: int | None
-    """Sequences in the KV cache at once; more wait. Default: 32."""
+    """Sequences in the KV cache at once; more wait. Default: 32, or 4 if each has a large state."""
     micro_batch: int | None
     """Tokens that llama.cpp computes at once within a batch. Default: 512."""
     kernels: Literal["auto", "llama.cpp"] | None
@@ -264,3 +290,5 @@ class LoadOptions(GenerateOptions, total=False):
     """The same as `micro_batch`."""
     lora_path: StrPath | None
     """The same as `lora`."""
+    n_cpu_moe: int | None
+    """The same as `cpu_experts`."""

@@ -70,6 +70,7 @@ class Options(Checked):
         None, "Report each token's log-probability, with this many alternatives.", kind=int, parse=_alternatives
     )
     prefill: str = param("", "In a chat, the start of the reply, which the model goes on from.")
+    suffix: str | None = param(None, "For a raw prompt, the text after the reply: fill in the middle.", kind=str)
     banned: tuple[str, ...] = param((), "Phrases that must not appear, in any letter case.", parse=strings)
     json_schema: str | None = param(
         None,
@@ -81,6 +82,8 @@ class Options(Checked):
     regex: str | None = param(None, "The whole reply matches this regular expression.", kind=str)
     grammar: str | None = param(None, "The reply follows this grammar, in GBNF or Lark.", kind=str)
     choices: tuple[str, ...] | None = param(None, "The reply is one of these.", kind=tuple, parse=_choices)
+    strict: bool = param(False, "Refuse a schema that cannot be enforced whole, where the default is to warn.")
+    reasoning_budget: int = param(-1, "In a chat, end the reasoning after this many tokens; -1 is no bound.", low=-1)
     tool_choice: str = param("auto", "In a chat with tools: auto, none, required, or the name of the one to call.")
     parallel_tool_calls: bool = param(True, "Whether one reply may hold several tool calls.")
     transform: tuple[Transform, ...] = param(

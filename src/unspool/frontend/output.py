@@ -19,6 +19,8 @@ from unspool.sampling.logprobs import TokenReport
 class OutputStream:
     def __init__(self, engine: Engine, *, held: bool = False) -> None:
         """If it is `held`, readers learn of its end only after `release`. That lets a chat commit the reply first."""
+        self.relaxed: list[str] = []
+        """Keywords of its schemas that are not enforced. Known once it has started."""
         self._engine = engine
         self._created = time.perf_counter()
         self._changed = threading.Condition()
@@ -40,8 +42,8 @@ class OutputStream:
     def attach(self, job: Job, prompt: Prompt, num_choices: int) -> None:
         """Call before the job is submitted."""
         self._prompt_tokens = prompt.total_tokens
-        if prompt.reasoning_opening is not None:
-            self._parsers = [ReplyParser(prompt.reasoning_opening, prompt.tool_format) for _ in range(num_choices)]
+        if prompt.layout is not None:
+            self._parsers = [ReplyParser(prompt.layout, prompt.tools) for _ in range(num_choices)]
         with self._changed:
             self._raw += [(choice, prompt.prefill, []) for choice in range(num_choices) if prompt.prefill]
             self._job, cancel = job, self._cancel_on_attach

@@ -31,7 +31,7 @@ class RawPrompts:
 
     def submit(self, prompts: Sequence[Prompt], options: Options) -> list[Reply]:
         sampled = options.beams == 1 and options.overflow == "slide"
-        continuable = sampled and not options.exact and not options.reproducible
+        continuable = sampled and not options.exact and not options.reproducible and options.suffix is None
         texts = [as_string(p.tokens) if continuable and len(p.tokens) >= MIN_EVIDENCE else "" for p in prompts]
         if any(texts):
             self._index_ended()

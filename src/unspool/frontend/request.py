@@ -1,14 +1,38 @@
 """The one request that goes down to the engine, whether it came from the library, the terminal or HTTP."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from unspool.backends.base import Media
 from unspool.engine.kv_cache.slot import CacheScope
 from unspool.engine.window import Window
 from unspool.frontend.options import Options
 from unspool.sampling import Sampler
-from unspool.text.parsers.base import ToolFormat
+from unspool.text.parsers.base import Frame, ReplyFormat, ToolFormat
+
+
+@dataclass(frozen=True)
+class ReplyLayout:
+    """How a chat's reply is laid out, after this prompt."""
+
+    format: ReplyFormat
+    reasoning: Frame | None = None
+    """The reasoning block that it may start with."""
+    is_open: bool = False
+    """Whether the prompt has already opened that."""
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    """The tools that a reply may call."""
+
+    format: ToolFormat
+    schemas: Mapping[str, Any]
+    is_required: bool
+    allows_several: bool
+    strict: Collection[str]
+    """Those whose schemas may not be relaxed."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +53,9 @@ class Prompt:
     stop: tuple[str, ...] = ()
     banned_first: tuple[str, ...] = ()
     """Phrases that the reply must not start with."""
-    reasoning_opening: str | None = None
-    """Set if the reply may hold a reasoning block: that block's opening tag if the prompt ends in it, or else ""."""
-    tool_format: ToolFormat | None = None
-    """Set if the reply may hold tool calls."""
+    layout: ReplyLayout | None = None
+    """Set if the reply's reasoning and answer are to be set apart."""
+    tools: ToolChoice | None = None
     prefill: str = ""
     """The start of the reply, with which the tokens end."""
     media: Sequence[Media] = ()

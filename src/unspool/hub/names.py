@@ -3,24 +3,36 @@
 import os
 import re
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from unspool._utils.files import StrPath
 from unspool.backends.llamacpp.header import SPLIT_NAME
 from unspool.errors import ModelError
+from unspool.hub import ollama
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_HUB_NAME = re.compile(r"(?:(?:https?://)?(?:hf|huggingface)\.co/)?(\w[\w.-]*/\w[\w.-]*)/?", re.ASCII)
+_HUB_NAME = re.compile(
+    r"(?:(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/|hf://(?:models/)?)?(?P<repo>\w[\w.-]*/\w[\w.-]*)"
+    r"(?:(?:@|/(?P<page>tree|blob|resolve|raw)/)(?P<revision>\w[\w.-]*))?(?:/(?P<path>[^:?#]*))?",
+    re.ASCII | re.IGNORECASE,
+)
+_OLLAMA_PAGE = re.compile(r"(?:(?:https?://)?(?:www\.)?ollama\.com/|ollama://)(?:library/)?")
+_DRAFT = "(?:mtp|dflash|dspark|eagle3|draft)"
+_NOT_A_MODEL = re.compile(rf"mmproj|(?:^|/){_DRAFT}[-_./]|(?:^|/)imatrix|imatrix\.gguf$", re.IGNORECASE)
+_PERHAPS_NOT = re.compile(rf"[-_.](?:{_DRAFT}|imatrix)[-_.]", re.IGNORECASE)
+"""Some models have these words in their own names."""
 _TAG = re.compile(r"\w[\w.-]*", re.ASCII)
 _PREFERRED = ("Q4_K_M", "Q8_0", "Q5_K_M", "Q6_K", "Q4_0", "F16", "BF16")
 
 
 class ModelName(NamedTuple):
     place: Path | str
-    """A file or folder on this machine, or a hub repository."""
+    """A file or folder on this machine, a hub repository with perhaps "@revision", or a name in Ollama."""
     tag: str | None
+    """A quantisation, or the path of a GGUF file in the repository."""
 
 
 def parse(source: StrPath | None) -> ModelName:
@@ -31,20 +43,46 @@ def parse(source: StrPath | None) -> ModelName:
     text = os.path.expanduser(source)
     if os.path.exists(text):
         return ModelName(Path(text).absolute(), None)
-    stem, colon, tag = text.rpartition(":")
-    stem, chosen = (stem, tag.upper()) if colon and _TAG.fullmatch(tag) else (text, None)
+    address = unquote(re.sub(r"[?#].*", "", text) if "//" in text or ".co/" in text else text).strip()
+    address = re.sub(r":(?=[^:]*\.gguf$)", "/", _OLLAMA_PAGE.sub("", address)) if not os.path.isabs(text) else text
+    stem, colon, tag = address.rpartition(":")
+    stem, chosen = (stem, tag.upper()) if colon and _TAG.fullmatch(tag) else (address, None)
+    chosen = None if chosen == "LATEST" else chosen
     if os.path.isdir(stem):
         return ModelName(Path(stem).absolute(), chosen)
-    hub = _HUB_NAME.fullmatch(stem)
-    if hub is None or not isinstance(source, str) or stem.endswith(".gguf") or "--" in stem or ".." in stem:
+    if isinstance(source, str) and (found := _on_hub(stem, chosen)):
+        return found
+    may_be_ollamas = isinstance(source, str) and ollama.NAME.fullmatch(stem) and not stem.lower().endswith(".gguf")
+    if may_be_ollamas and ollama.find(stem, chosen):
+        return ModelName(stem, chosen)
+    if may_be_ollamas and (colon or address != text):
         raise ModelError(
-            f"There is no file or folder {text}. Check the path, or give a hub name such as {DEFAULT_MODEL}."
+            f"{text} looks like an Ollama name, and Ollama keeps no such model here. Run `ollama pull {address}` "
+            f"first, or give a hub name such as {DEFAULT_MODEL}."
         )
-    return ModelName(hub[1], chosen)
+    raise ModelError(f"There is no file or folder {text}. Check the path, or give a hub name such as {DEFAULT_MODEL}.")
+
+
+def _on_hub(address: str, tag: str | None) -> ModelName | None:
+    found = _HUB_NAME.fullmatch(address)
+    if found is None or found["repo"].endswith(".gguf") or "--" in found["repo"] or ".." in address:
+        return None
+    place = found["repo"] + (f"@{found['revision']}" if found["revision"] not in (None, "main") else "")
+    path = (found["path"] or "").strip("/")
+    if path.lower().endswith(".gguf"):
+        # A mistyped path on this machine is no question for the hub.
+        return (
+            None
+            if not found.start("repo") and os.path.isdir(found["repo"].partition("/")[0])
+            else ModelName(place, path)
+        )
+    if found["page"] == "tree" and _TAG.fullmatch(path):
+        return ModelName(place, path.upper())
+    return ModelName(place, tag) if not path or found["page"] or found.start("repo") else None
 
 
 def _is_projector(name: str) -> bool:
-    return "mmproj" in PurePosixPath(name).name.lower()
+    return "mmproj" in name.lower()
 
 
 def _has_tag(name: str, tag: str) -> bool:
@@ -53,11 +91,14 @@ def _has_tag(name: str, tag: str) -> bool:
 
 def gguf_models(names: Iterable[str]) -> list[str]:
     """The GGUF models among some file names; of a split one, its first part."""
-    found = (name for name in names if name.endswith(".gguf") and not _is_projector(name))
+    found = [name for name in names if name.endswith(".gguf") and not _NOT_A_MODEL.search(name)]
+    found = [name for name in found if not _PERHAPS_NOT.search(name)] or found
     return sorted(name for name in found if not (split := SPLIT_NAME.fullmatch(name)) or int(split["index"]) == 1)
 
 
 def choose_gguf(names: Iterable[str], tag: str | None) -> str | None:
+    if tag and tag.lower().endswith(".gguf"):  # even one that does not look like a model
+        return next((parts_of(name)[0] for name in names if name == tag), None)
     models = gguf_models(names)
     for wanted in [tag] if tag else _PREFERRED:
         if matches := [name for name in models if _has_tag(name, wanted)]:

@@ -47,9 +47,10 @@ def _explained(repo: str) -> Iterator[None]:
 
 
 def list_files(repo: str) -> tuple[list[str], str | None]:
-    """A repository's files, and the commit that they belong to."""
+    """A repository's files, and the commit that they belong to. `repo` may end in "@revision"."""
+    name, _, revision = repo.partition("@")
     with _explained(repo):
-        info = huggingface_hub.model_info(repo, timeout=_TIMEOUT)
+        info = huggingface_hub.model_info(name, revision=revision or None, timeout=_TIMEOUT)
     return [sibling.rfilename for sibling in info.siblings or ()], info.sha
 
 
@@ -57,10 +58,11 @@ def download(repo: str, revision: str | None, names: Iterable[str], folder: Path
     """Each file appears whole or not at all."""
     with files.writing(folder), _explained(repo):
         for name in names:
-            huggingface_hub.hf_hub_download(repo, name, revision=revision, local_dir=folder)
+            huggingface_hub.hf_hub_download(repo.partition("@")[0], name, revision=revision, local_dir=folder)
 
 
 def shared_snapshot(repo: str) -> Path | None:
     """The folder that other Hugging Face tools have downloaded, if any. It may be incomplete."""
-    config = huggingface_hub.try_to_load_from_cache(repo, "config.json")
+    name, _, revision = repo.partition("@")
+    config = huggingface_hub.try_to_load_from_cache(name, "config.json", revision=revision or None)
     return Path(config).parent if isinstance(config, str) else None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from unspool._utils import files
 from unspool.errors import ModelError
-from unspool.hub import names
+from unspool.hub import names, ollama
 from unspool.hub.kinds import ENCODERS, Purpose, read_settings
 from unspool.hub.names import ModelName
 from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel
@@ -25,6 +25,8 @@ def gguf_for(name: ModelName, purpose: Purpose = "generate") -> StoredModel:
     kept = ModelFolder(place)
     if stored := kept.find(tag or UNTAGGED):
         return stored
+    if found := ollama.find(place, tag):
+        return StoredModel(place, tag or "", *found)
     with kept.locked():
         return kept.find(tag or UNTAGGED) or kept.record(tag or UNTAGGED, _fetch(place, tag, kept, purpose))
 
@@ -32,7 +34,7 @@ def gguf_for(name: ModelName, purpose: Purpose = "generate") -> StoredModel:
 def folder_for(name: ModelName, *, code: bool = False) -> Path:
     """A Hugging Face folder, for a backend that reads it as it is. With `code`, its Python files too."""
     place, tag = name
-    if tag or (isinstance(place, Path) and not place.is_dir()):
+    if tag or (not place.is_dir() if isinstance(place, Path) else "/" not in place):
         raise ModelError(f"{place}: GGUF files and quantisation tags need the llama.cpp backend. Leave backend out.")
     if isinstance(place, Path):
         _require_safetensors(str(place), _listing(place))
@@ -70,15 +72,21 @@ def _local(folder: Path, tag: str | None, purpose: Purpose) -> StoredModel:
 
 def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
     chosen = names.choose_gguf(listing, tag)
-    if chosen is None and names.gguf_models(listing) and not _weights(listing):
-        raise ModelError(f"{name} has no {tag} file. It has: {', '.join(names.gguf_models(listing))}.")
+    if chosen is None and (_is_file(tag) or (names.gguf_models(listing) and not _weights(listing))):
+        raise ModelError(
+            f"{name} has no {tag} file. It has: {', '.join(names.gguf_models(listing)) or 'no GGUF file'}."
+        )
     return chosen
+
+
+def _is_file(tag: str | None) -> bool:
+    return bool(tag and tag.lower().endswith(".gguf"))
 
 
 def _fetch(repo: str, tag: str | None, kept: ModelFolder, purpose: Purpose) -> StoredModel:
     from unspool.hub import convert, remote
 
-    folder = _checkpoint_at_hand(repo, kept)
+    folder = None if _is_file(tag) else _checkpoint_at_hand(repo, kept)
     if folder and (purpose == "generate" or _has_pooling(folder)):
         return _converted(repo, folder, tag, kept, purpose)
     listing, revision = remote.list_files(repo)

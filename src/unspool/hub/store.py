@@ -47,7 +47,7 @@ class ModelFolder:
 
     def find(self, tag: str) -> StoredModel | None:
         try:
-            record = json.loads((self.folder / f"{tag}.json").read_bytes())
+            record = json.loads(self._record(tag).read_bytes())
             projector = self.folder / record["projector"] if record["projector"] else None
             stored = StoredModel(record["name"], record["tag"], self.folder / record["file"], projector)
             return stored if record["version"] == _VERSION and stored.path.exists() else None
@@ -58,8 +58,11 @@ class ModelFolder:
         projector = stored.projector and stored.projector.relative_to(self.folder).as_posix()
         file = stored.path.relative_to(self.folder).as_posix()
         record = {"version": _VERSION, "name": stored.name, "tag": stored.tag, "file": file, "projector": projector}
-        files.write_text(self.folder / f"{tag}.json", json.dumps(record))
+        files.write_text(self._record(tag), json.dumps(record))
         return stored
+
+    def _record(self, tag: str) -> Path:
+        return self.folder / f"{tag.replace('/', '--')}.json"
 
     def models(self) -> list[StoredModel]:
         found = (self.find(record.stem) for record in sorted(self.folder.glob("*.json")))

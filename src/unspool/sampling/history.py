@@ -29,6 +29,7 @@ class TokenHistory:
         self._buffer = _Buffer(np.concatenate([np.asarray(prompt, np.int64), self._reply]), self._identity)
         self._repeats: dict[tuple[int, int, int], RepeatIndex] = {}
         self._checkpoints: dict[int, tuple[int, Ids]] = {}
+        self._prompt_counts: Ids | None = None
 
     @property
     def tokens(self) -> Ids:
@@ -71,6 +72,16 @@ class TokenHistory:
         if self._length - first <= _COUNTED_AFRESH:
             return np.unique(self.tokens[first:], return_counts=True)
         counts = self._counts_up_to(0) - self._counts_up_to(last_n) if first else self._counts_up_to(0)
+        tokens = (counts > 0).nonzero()[0]
+        return tokens, counts[tokens]
+
+    def reply_counts(self) -> tuple[Ids, Ids]:
+        """`counts`, of the reply alone."""
+        if self._length - self.prompt_length <= _COUNTED_AFRESH:
+            return np.unique(self.tokens[self.prompt_length :], return_counts=True)
+        if self._prompt_counts is None:
+            self._prompt_counts = self._added(np.zeros(self._vocabulary_size, np.int64), 0, self.prompt_length)
+        counts = self._counts_up_to(0) - self._prompt_counts
         tokens = (counts > 0).nonzero()[0]
         return tokens, counts[tokens]
 

@@ -43,6 +43,12 @@ class Step:
         """The distinct tokens among the last `last_n`, and how often each came. Its cost does not grow with them."""
         return self._index().counts(last_n)
 
+    def reply_counts(self) -> tuple[Ids, Ids]:
+        """`counts`, of the whole reply and none of the prompt."""
+        if self._indexed is None:
+            return np.unique(self.recent(self.position), return_counts=True)
+        return self._indexed.reply_counts()
+
     def repeats(self, shortest: int, longest: int, last_n: int = -1) -> tuple[Ids, Ids]:
         """Each token that would extend a repeat of at least `shortest` tokens, and its longest one up to `longest`."""
         return self._index().repeats(shortest, longest, last_n)

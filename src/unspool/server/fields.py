@@ -90,5 +90,6 @@ def _checked(field: str, name: str, declared: Param, value: Any) -> Any:
     elif name in limits.STRINGS:
         limits.at_most(max(map(len, value), default=0), limits.STRING_CHARACTERS, field, "characters in one entry")
     elif isinstance(value, str):
-        limits.at_most(len(value), limits.SCHEMA_CHARACTERS, field, "characters")
+        most = limits.TEXT_CHARACTERS if name == "suffix" else limits.SCHEMA_CHARACTERS
+        limits.at_most(len(value), most, field, "characters")
     return value

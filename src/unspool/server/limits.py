@@ -5,6 +5,8 @@ from unspool.server.errors import APIError
 BODY_BYTES = 2**25
 TEXT_CHARACTERS = 2**22
 """All of a request's text together, but for its images."""
+SCORED_CHARACTERS = 2**19
+"""Of prompts whose own log-probabilities are asked for."""
 NESTING = 64
 MESSAGES = 100_000
 IMAGES = 64
@@ -18,6 +20,8 @@ ENTRIES = 2**19
 STRING_CHARACTERS = 1024
 SCHEMA_CHARACTERS = 2**17
 """For a schema, a grammar, a regular expression, or all tools together."""
+KEEP_ALIVE_SECONDS = 15.0
+"""The longest that a stream is silent."""
 STALLED_SECONDS = 30.0
 """How long a client may send or read nothing before it is dropped."""
 

@@ -18,7 +18,7 @@ from unspool.frontend.reply import Reply
 from unspool.server import limits
 from unspool.server.errors import APIError, Json, api_error
 from unspool.server.requests import GenerationRequest
-from unspool.server.service import Service
+from unspool.server.service import Admission, Service
 
 Chunk = dict[str, Any] | str
 
@@ -27,6 +27,8 @@ class ResponseEncoder:
     """One protocol's translation of replies. Unless overridden, streams are server-sent events."""
 
     media_type = "text/event-stream"
+    keep_alive = ": keep-alive\n\n"
+    """Sent while there is nothing else to send, since proxies and clients give up on a silent stream."""
 
     def whole(self, replies: Sequence[Reply]) -> dict[str, Any]:
         """The body of a response that is not streamed. The replies have ended."""
@@ -64,16 +66,14 @@ class GenerationResponse(Response):
         """`ignored` are the fields that had no effect, to be named in a header."""
         super().__init__()
         self._service, self._request, self._encoder, self._stream = service, request, encoder, stream
-        names = ", ".join(name for name in ignored if re.fullmatch(r"[\w.-]+", name, re.ASCII))[:2000]
-        self._extra = {"x-unspool-ignored": names} if names else {}
+        self._extra = _listing("x-unspool-ignored", ignored)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = self._request
         width = max(request.options.get("beams", 1), self._service.num_choices(request.options))
         try:
             with self._service.admitted(request.num_prompts * width) as admission:
-                replies = await run_in_threadpool(admission.start, request.start(self._service.model))
-                answer = self._send_stream(replies, send) if self._stream else self._send(replies, scope, receive, send)
+                answer = self._answer(admission, scope, receive, send)
                 tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnected(receive))]
                 try:
                     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -85,6 +85,13 @@ class GenerationResponse(Response):
         except (APIError, UnspoolError) as raised:
             error = raised if isinstance(raised, APIError) else api_error(raised, request.subject)
             await error.response(self._encoder.error(error))(scope, receive, send)
+
+    async def _answer(self, admission: Admission, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._request.prepare(self._service.model)
+        replies = await run_in_threadpool(admission.start, self._request.start(self._service.model))
+        if relaxed := dict.fromkeys(keyword for reply in replies for keyword in reply.output.relaxed):
+            self._extra |= _listing("x-unspool-relaxed", relaxed)
+        await (self._send_stream(replies, send) if self._stream else self._send(replies, scope, receive, send))
 
     async def _send(self, replies: list[Reply], scope: Scope, receive: Receive, send: Send) -> None:
         for reply in replies:
@@ -98,10 +105,13 @@ class GenerationResponse(Response):
         encoded = [(name.encode(), value.encode()) for name, value in (headers | self._extra).items()]
         await send({"type": "http.response.start", "status": 200, "headers": encoded})
 
+        async def write(text: str) -> None:
+            async with asyncio.timeout(limits.STALLED_SECONDS):
+                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+
         async def emit(chunks: Iterable[Chunk]) -> None:
-            if body := "".join(map(encoder.frame, chunks)).encode():
-                async with asyncio.timeout(limits.STALLED_SECONDS):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            if text := "".join(map(encoder.frame, chunks)):
+                await write(text)
                 await asyncio.sleep(0)  # a backlog of events must not keep other clients waiting
 
         started: float | None = time.monotonic()
@@ -109,19 +119,27 @@ class GenerationResponse(Response):
             try:
                 await emit(encoder.first_chunks(replies))
                 async with aclosing(_merged(replies)) as events:
-                    async for reply, choice, event in events:
+                    async for found in events:
+                        if found is None:
+                            await write(encoder.keep_alive)
+                            continue
                         if started is not None:
                             self._service.first_token.observe(time.monotonic() - started)
                             started = None
-                        await emit(encoder.chunks(reply, choice, event))
+                        await emit(encoder.chunks(*found))
                 await emit(await encoder.last_chunks(replies))
             except UnspoolError as error:
                 await emit([encoder.error(api_error(error, self._request.subject))])
             await send({"type": "http.response.body", "body": b""})
 
 
-async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Event], None]:
-    """The events of all replies as they come, each with its reply's index and its choice's."""
+def _listing(header: str, names: Iterable[str]) -> dict[str, str]:
+    listed = ", ".join(name for name in names if re.fullmatch(r"[\w.$-]+", name, re.ASCII))[:2000]
+    return {header: listed} if listed else {}
+
+
+async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Event] | None, None]:
+    """The events of all replies as they come, each with its reply's index and its choice's. None after a silence."""
     queue: asyncio.Queue[tuple[int, int, Event] | Exception | None] = asyncio.Queue(len(replies))
 
     async def forward(index: int) -> None:
@@ -135,7 +153,12 @@ async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Ev
     tasks, running = [asyncio.ensure_future(forward(index)) for index in range(len(replies))], len(replies)
     try:
         while running:
-            found = await queue.get()
+            try:
+                async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):
+                    found = await queue.get()
+            except TimeoutError:
+                yield None
+                continue
             if isinstance(found, Exception):
                 raise found
             if found is None:

@@ -1,20 +1,19 @@
 """Render messages with a model's chat template, and locate each message in the result."""
 
+import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from unspool.backends.tokenizer import Tokenizer, any_of, inside
 from unspool.errors import TemplateError
-from unspool.text import jinja, marks
-
-Entry = dict[str, Any]
-"""A message as templates take it: `role`, `content` as a string, and whatever else it carries."""
-
-PLACEHOLDER_TEXT = "(Go on.)"
-"""The user's turn that stands in where a template needs one and there is none."""
+from unspool.text import jinja, marks, reshaping
+from unspool.text.formats import TemplateFormats
+from unspool.text.parsers.base import ReplyFormat
+from unspool.text.reshaping import Entry, Reshape
+from unspool.text.tool_history import ToolSupport, repaired
 
 _TRANSCRIPT = (
     "{% for message in messages %}"
@@ -55,19 +54,25 @@ class ChatTemplate:
             **({} if source else {"assistant": "Assistant"}),
         }
 
-    @cached_property
+    @property
+    def reply_format(self) -> ReplyFormat:
+        return self._formats.reply
+
+    @property
+    def tool_support(self) -> ToolSupport:
+        return self._formats.tools
+
+    @property
     def eog_ids(self) -> frozenset[int]:
         """The tokens that end a reply: the model's, its start token, and the one that closes the assistant's turn."""
-        tokenizer = self._tokenizer
-        found = {*tokenizer.eog_ids, tokenizer.bos_id if tokenizer.bos_id in tokenizer.control_ids else None}
-        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
-        try:
-            text, spans = self.render(exchange, {}, datetime.now(), prompt=False)
-        except TemplateError:
-            text, spans = "", {}
-        if 1 in spans and (closer := tokenizer.control_pattern.match(text[spans[1][1] :].lstrip())):
-            found.add(tokenizer.added_tokens[closer[0]])
-        return frozenset(token for token in found if token is not None)
+        return self._formats.eog_ids
+
+    @cached_property
+    def _formats(self) -> TemplateFormats:
+        def render(entries: Sequence[Entry], options: Mapping[str, Any], prompt: bool) -> str:
+            return self._render(entries, options, datetime.now(), prompt, False, "", list).text
+
+        return TemplateFormats(render, self.source, self._tokenizer)
 
     def guard(self, value: Any) -> Any:
         """Make every string in a value stay text."""
@@ -91,7 +96,31 @@ class ChatTemplate:
 
         A `preface` joins the system prompt.
         """
-        variables = {**self._variables, "strftime_now": now.strftime, **options, "add_generation_prompt": prompt}
+        has_tools = any(entry["role"] == "tool" or "tool_calls" in entry for entry in entries)
+        repair = partial(repaired, support=self.tool_support) if has_tools else list
+        return self._render(entries, options, now, prompt, merge, preface, repair)
+
+    def _render(
+        self,
+        entries: Sequence[Entry],
+        options: Mapping[str, Any],
+        now: datetime,
+        prompt: bool,
+        merge: bool,
+        preface: str,
+        repair: Reshape,
+    ) -> Rendered:
+        functions = [
+            tool["function"] for tool in options.get("tools") or () if isinstance(tool, dict) and "function" in tool
+        ]
+        variables: dict[str, Any] = {
+            **self._variables,
+            "strftime_now": now.strftime,
+            "datetime": now.strftime("%b %d %Y"),
+        }
+        if "datetime" in self.source:  # firefunction's, which takes its tools as text
+            variables["functions"] = json.dumps(functions, ensure_ascii=False, indent=2, default=str)
+        variables |= {**options, "add_generation_prompt": prompt}
         seconds = _SECONDS + _SECONDS_EACH * len(entries)
         # Templates test whether a message with tool calls has any text, so an empty one gets no marks.
         enclosed = [
@@ -101,13 +130,14 @@ class ChatTemplate:
             for at, entry in enumerate(entries)
         ]
         last_user = [at for at, entry in enumerate(entries) if entry["role"] == "user"][-1:]
-        needed = [at for at, entry in enumerate(entries) if entry["role"] == "system" and entry["content"].strip()]
+        needed = [at for at, one in enumerate(entries) if one["role"] in ("system", "tool") and one["content"].strip()]
         lead = [{"role": "system", "content": preface}] if preface else []
         refusal = None
-        for shape in _shapes(merge or bool(lead)):
+        plain, enclosed = repair([*lead, *entries]), repair([*lead, *enclosed])
+        for shape in reshaping.shapes(plain, merge=merge or bool(lead)):
             try:
-                text = jinja.render(self._template, {**variables, "messages": shape([*lead, *entries])}, seconds)
-                marked = jinja.render(self._template, {**variables, "messages": shape([*lead, *enclosed])}, seconds)
+                text = jinja.render(self._template, {**variables, "messages": [*shape(plain)]}, seconds)
+                marked = jinja.render(self._template, {**variables, "messages": [*shape(enclosed)]}, seconds)
             except jinja.Runaway:
                 raise
             except TemplateError as error:
@@ -139,39 +169,3 @@ def _search(
             at = start + len(core)
             spans[number] = (start, at)
     return spans
-
-
-Reshape = Callable[[list[Entry]], list[Entry]]
-
-
-def _shapes(merge: bool) -> Iterator[Reshape]:
-    """Ways to present a history, from the most faithful to the most widely accepted."""
-    shapes: list[Reshape] = [_alternating, lambda entries: _alternating(_without_system(entries))]
-    if not merge:
-        shapes.insert(0, list)
-    yield from shapes
-    for shape in shapes:
-        yield lambda entries, shape=shape: _in_parts(shape(entries))  # type: ignore[misc]
-
-
-def _alternating(entries: list[Entry]) -> list[Entry]:
-    merged: list[Entry] = []
-    for entry in entries:
-        role, previous = entry["role"], merged[-1]["role"] if merged else "system"
-        if merged and role == previous and role != "tool" and "tool_calls" not in {**entry, **merged[-1]}:
-            joint = "\n\n" if merged[-1].get("was_system") or role == "system" else "\n"
-            merged[-1] = {"role": role, "content": merged[-1]["content"] + joint + entry["content"]}
-            continue
-        if role == "assistant" and all(earlier["role"] == "system" for earlier in merged):
-            merged.append({"role": "user", "content": PLACEHOLDER_TEXT})
-        merged.append(entry)
-    return merged
-
-
-def _without_system(entries: list[Entry]) -> list[Entry]:
-    return [{**entry, "role": "user", "was_system": True} if entry["role"] == "system" else entry for entry in entries]
-
-
-def _in_parts(entries: list[Entry]) -> list[Entry]:
-    """Templates of models that see images take a list of parts."""
-    return [{**entry, "content": [{"type": "text", "text": entry["content"]}]} for entry in entries]

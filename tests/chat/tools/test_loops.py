@@ -11,7 +11,7 @@ import pytest
 
 import unspool
 from tests.support.fake import FakeTokenizer, fake_model, last_view, only, saying
-from unspool.text.parsers import hermes
+from unspool.text.parsers.hermes import HERMES
 
 TASK = "Read every file, and tell me which is oldest."
 READ = {"name": "read", "parameters": {"properties": {"path": {"type": "string"}}}}
@@ -33,7 +33,7 @@ WELL_FORMED = re.compile(
 
 def calling(*calls):
     """A model that writes these calls, or texts, one after another, and then the last again and again."""
-    tokenizer, script = FakeTokenizer(), [c if isinstance(c, str) else hermes.write_call(*c) for c in calls]
+    tokenizer, script = FakeTokenizer(), [c if isinstance(c, str) else HERMES.write([c]) for c in calls]
     state = {"count": -1}
 
     def logits(tokens, size):

@@ -1,30 +1,28 @@
 import json
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import unspool
 from tests.support.fake import CHATML, FakeTokenizer, babble, fake_model, last_view, only
-from tests.text.test_detokenizer import in_pieces
-from unspool.text.parsers import hermes
-from unspool.text.parsers.base import ToolCallParser
+from tests.support.families import FAMILIES
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "maxLength": 5}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}, {"name": "time"}]
-CALLS = "{{ tools | map(attribute='function.name') | join('+') }}{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.city }}{% endfor %}{% endfor %}"
 TEMPLATES = {
     "fallback": (CHATML, '<tool_call>\n{"name": "weather", "arguments": {"city": "}\\""}}\n</tool_call>'),
     "hermes": (
-        "{# <tool_call> #}" + CALLS + CHATML,
+        FAMILIES["hermes"],
         'Let me look.\n<tool_call>\n{"name": "weather", "arguments": {"city": "}\\""}}\n</tool_call>',
     ),
-    "llama": ('{# ipython "parameters" #}' + CALLS + CHATML, '{"name": "weather", "parameters": {"city": "}\\""}}'),
+    "llama": (FAMILIES["llama"], '{"name": "weather", "parameters": {"city": "}\\""}}'),
     "mistral": (
-        "{# [TOOL_CALLS] #}" + CALLS + CHATML,
+        FAMILIES["mistral-list"],
         '[TOOL_CALLS][{"name": "weather", "arguments": {"city": "}\\""}}]',
     ),
-    "mistral-args": ("{# [TOOL_CALLS] [ARGS] #}" + CALLS + CHATML, '[TOOL_CALLS]weather[ARGS]{"city": "}\\""}'),
+    "mistral-args": (
+        FAMILIES["mistral-args"].replace("[CALL_ID]{{ c.id }}", ""),
+        '[TOOL_CALLS]weather[ARGS]{"city": "}\\""}',
+    ),
 }
 
 
@@ -68,19 +66,6 @@ def test_even_a_babbling_model_keeps_to_the_schema(kind, choice, control):
         )
         assert choice in ("required", call["function"]["name"])
     assert len(model.chat(tools=TOOLS).send("a", max_tokens=9).tokens) == 9
-
-
-@given(st.lists(st.integers(0, 300), max_size=40))
-def test_calls_are_read_however_the_text_is_split(cuts):
-    arguments = [{"a": ["}", '\\"']}, {}]
-    text = "See <tool\n" + "\n".join(hermes.write_call(f"f{at}", one) for at, one in enumerate(arguments))
-    reader = ToolCallParser(hermes.HERMES)
-    results = [reader.push(piece) for piece in in_pieces(text, cuts)] + [reader.push("", last=True)]
-    assert "".join(shown for shown, _ in results) == "See <tool"
-    streamed = [
-        json.loads("".join(p.arguments for _, pieces in results for p in pieces if p.number == at)) for at in (0, 1)
-    ]
-    assert streamed == [json.loads(call["function"]["arguments"]) for call in reader.calls] == arguments
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def properties(count):
 
 @pytest.mark.parametrize(
     ("options", "text"),
-    [(chain(3000), '"a"'), (ring(1100), "{}"), (rules(3000), "a"), (properties(1000), "{}")],
+    [(chain(60_000), '"a"'), (ring(1100), "{}"), (rules(3000), "a"), (properties(1000), "{}")],
     ids=["chain", "ring", "rules", "properties"],
 )
 def test_more_than_real_schemas_need_works(options, text):
@@ -51,7 +51,6 @@ def test_more_than_real_schemas_need_works(options, text):
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        (lambda: chain(60_000), "32 MiB of stack"),
         (lambda: rules(60_000), "32 MiB of stack"),
         (lambda: {"grammar": rules(60_000)["grammar"].replace("r0\n", f"<[{IM_START + 9}]> <s> r0\n", 1)}, "32 MiB of stack"),
         (lambda: {"regex": "a" * (grammar.MAX_CHARACTERS + 1)}, "the limit is 8,388,608"),
@@ -137,6 +136,5 @@ def test_fuzzed_schemas_grammars_and_templates_within_a_cap_on_memory_and_time(s
     rounds = size(small=80, full=4000)
     caps = f"setrlimit(RLIMIT_AS, (2**32, 2**32)); setrlimit(RLIMIT_CPU, ({rounds}, {rounds}))"
     code = f"from resource import *; {caps}; from tests.sampling.constraints.test_limits import fuzz; fuzz({rounds})"
-    # Through a shell, since a child's peak memory starts at its parent's.
-    child = subprocess.run(["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", code], capture_output=True, text=True)
+    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (child.returncode, child.stdout) == (0, "refused worked True\n"), child.stderr[-3000:]

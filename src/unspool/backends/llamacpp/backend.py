@@ -15,12 +15,13 @@ from unspool.backends.llamacpp import native
 from unspool.backends.llamacpp.batch import fill_batch
 from unspool.backends.llamacpp.kernels import Session
 from unspool.backends.llamacpp.native import lib
+from unspool.backends.llamacpp.positions import PlacedImage, Positions
 from unspool.backends.llamacpp.tokenizer import LlamaTokenizer
 from unspool.config.settings import Settings
 from unspool.errors import BackendError
 
 if TYPE_CHECKING:
-    from unspool.backends.llamacpp.vision import Vision
+    from unspool.backends.llamacpp.vision import Tile, Vision
 
 CACHE_TYPES = {"f16": (1, 1.0), "q8_0": (8, 34 / 64), "q4_0": (2, 18 / 64)}
 """For each format, ggml's number and its size beside 16 bits."""
@@ -28,6 +29,7 @@ CACHE_TYPES = {"f16": (1, 1.0), "q8_0": (8, 34 / 64), "q4_0": (2, 18 / 64)}
 _TILE = 64  # tokens
 _UNTILED, _TILED = 7.5, 2.0  # what a multiplication in attention costs, beside one with a weight; measured on AVX2
 _NO_ROOM, _ABORTED = 1, 2
+_PARTIAL_STATE = 1  # llama.cpp's flag for the recurrent and sliding-window layers alone
 _SHORTEST_INTERRUPTIBLE = 2  # tokens
 
 # llama.cpp asks "stop?" at every node of the graph. C's strlen of a one-byte flag answers without the GIL.
@@ -37,7 +39,10 @@ _strlen = ctypes.cast((ctypes.cdll.msvcrt if hasattr(ctypes, "windll") else ctyp
 class LlamaBackend(Backend):
     tokenizer: LlamaTokenizer
 
-    def __init__(self, model: Any, info: Info, settings: Settings, kernels: Session | None) -> None:
+    def __init__(
+        self, model: Any, info: Info, settings: Settings, kernels: Session | None, *, is_compact: bool = False
+    ) -> None:
+        """If it `is_compact`, layers with a sliding window keep only each sequence's own window."""
         self.kernels = kernels
         """None for llama.cpp's own."""
         self.tokenizer = LlamaTokenizer(model)
@@ -45,6 +50,8 @@ class LlamaBackend(Backend):
         self._model = model
         self._stateful = not info.can_rewind
         self._sliding_window = lib.llama_model_n_swa(model)
+        self._is_compact = is_compact
+        self._positions = Positions()
         self._stop = ctypes.create_string_buffer(2)
         self._interruptible = False
         self._spare = info.max_sequences  # a sequence that the engine does not know
@@ -61,7 +68,7 @@ class LlamaBackend(Backend):
             type_k=CACHE_TYPES[settings.cache_type][0],
             type_v=CACHE_TYPES[settings.cache_type][0],
             kv_unified=True,
-            swa_full=True,
+            swa_full=not is_compact,
             no_perf=True,
             op_offload=info.gpu_layers > 0,
             abort_callback=ctypes.cast(_strlen, lib.ggml_abort_callback),
@@ -114,18 +121,18 @@ class LlamaBackend(Backend):
                 if row == tile.count - 1:  # a tile goes in whole, even if it came in several chunks
                     with self._on_kernels():
                         rows = vision.rows(tile)
-                    self._forward_rows(chunk.sequence, rows, chunk.start + at - row, tile.sees_ahead)
+                    self._forward_rows(chunk.sequence, rows, chunk.start + at - row, tile)
         return Chunk(chunk.sequence, chunk.tokens[text_from:], chunk.start + text_from, chunk.num_logits)
 
-    def _forward_rows(self, sequence: int, rows: Logits, start: int, sees_ahead: bool) -> None:
-        step = lib.llama_n_ubatch(self._context)
+    def _forward_rows(self, sequence: int, rows: Logits, start: int, tile: "Tile") -> None:
+        step, sees_ahead = lib.llama_n_ubatch(self._context), tile.sees_ahead
         if sees_ahead and len(rows) > step:
             raise BackendError(
                 f"This model reads an image's {len(rows)} tokens at once, but a step holds {step}. "
                 "Raise batch_size to 512, or lower image_tokens."
             )
-        lib.llama_memory_seq_rm(self._memory, sequence, start, -1)
-        position = (lib.llama_pos * 4)()
+        self._remove_from(sequence, start)
+        origin = self._positions.of(sequence, start)
         lib.llama_set_causal_attn(self._context, not sees_ahead)
         try:
             for first in range(0, len(rows), step):
@@ -133,13 +140,17 @@ class LlamaBackend(Backend):
                 for index, row in enumerate(rows[first : first + step]):
                     embedding = lib.llama_embd(row.ctypes.data_as(ctypes.POINTER(ctypes.c_float)), 1, len(row))
                     lib.llama_batch_ext_add_embd(self._batch, sequence, embedding)
-                    position[0] = start + first + index
+                    position = (lib.llama_pos * 4)(*tile.position(first + index, origin))
                     lib.llama_batch_ext_set_pos(self._batch, index, position)
                 self._process(0)
         finally:
             lib.llama_set_causal_attn(self._context, True)
+        if tile.num_positions is not None:
+            self._positions.images[sequence].append(PlacedImage(start, tile.count, tile.num_positions))
 
     def _forward_text(self, chunks: Sequence[Chunk]) -> list[Logits]:
+        if self.vision is not None:
+            chunks = [chunk._replace(start=self._positions.of(chunk.sequence, chunk.start)) for chunk in chunks]
         if count := fill_batch(self._batch, chunks):
             self._process(count)
         rows = sum(chunk.num_logits for chunk in chunks)
@@ -175,28 +186,39 @@ class LlamaBackend(Backend):
         if self._interruptible:
             self._stop[0] = b"\1"
 
-    def _can_resume(self, sequence: int, length: int) -> bool:
-        """Whether the cells that position `length` attends to are all still there."""
+    def can_truncate(self, sequence: int, length: int) -> bool:
+        """Whether all that the next token attends to is still there, and nothing after it is in a recurrent state."""
+        position = self._positions.of(sequence, length)
         if self._stateful:
-            return bool(lib.llama_memory_seq_pos_max(self._memory, sequence) == length - 1)
+            return bool(lib.llama_memory_seq_pos_max(self._memory, sequence) == position - 1)
         if self._sliding_window:
-            return bool(
-                0 <= lib.llama_memory_seq_pos_min(self._memory, sequence) <= max(0, length - self._sliding_window + 1)
-            )
+            oldest = lib.llama_memory_seq_pos_min(self._memory, sequence)
+            return bool(0 <= oldest <= max(0, position - self._sliding_window + 1))
         return True
 
     def copy(self, source: int, target: int, length: int) -> bool:
-        if not self._can_resume(source, length):
+        # llama.cpp never reuses a shared cell that has slid out of the window, and a compact pool has none to spare.
+        if self._is_compact or not self.can_truncate(source, length):
             return False
-        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, self._positions.of(source, length))
+        self._positions.keep(source, target, length)
         if source in self._unrotated:
             self._unrotated.add(target)
         return True
 
     def truncate(self, sequence: int, length: int) -> bool:
-        if length and not self._can_resume(sequence, length):
-            return False
-        return bool(lib.llama_memory_seq_rm(self._memory, sequence, length, -1))
+        return (not length or self.can_truncate(sequence, length)) and self._remove_from(sequence, length)
+
+    def _remove_from(self, sequence: int, length: int) -> bool:
+        position = self._positions.of(sequence, length)
+        self._positions.keep(sequence, sequence, length)
+        return bool(lib.llama_memory_seq_rm(self._memory, sequence, position, -1))
+
+    def checkpoint(self, sequence: int) -> bytes:
+        return self._state(sequence, _PARTIAL_STATE)
+
+    def restore(self, sequence: int, length: int, checkpoint: bytes) -> bool:
+        return self._set_state(sequence, checkpoint, _PARTIAL_STATE) and self._remove_from(sequence, length)
 
     def shift(self, sequence: int, start: int, end: int) -> bool:
         if not self.info.can_shift or not lib.llama_memory_seq_rm(self._memory, sequence, start, end):
@@ -209,14 +231,20 @@ class LlamaBackend(Backend):
         if sequence in self._unrotated:  # shifted keys are rotated by the next evaluation, even one without room
             self._process(fill_batch(self._batch, [Chunk(self._spare, [0], 0, 0)]), tolerated=_NO_ROOM)
             self.truncate(self._spare, 0)
-        size = lib.llama_state_seq_get_size(self._context, sequence)
-        buffer = (ctypes.c_uint8 * size)()
-        written = lib.llama_state_seq_get_data(self._context, buffer, size, sequence)
-        return ctypes.string_at(buffer, written) if written < 2**31 else bytes(buffer)
+        return self._positions.saved(sequence) + self._state(sequence, 0)
 
     def load(self, sequence: int, state: bytes) -> bool:
+        return self._set_state(sequence, self._positions.load(sequence, state), 0)
+
+    def _state(self, sequence: int, flags: int) -> bytes:
+        size = lib.llama_state_seq_get_size_ext(self._context, sequence, flags)
+        buffer = (ctypes.c_uint8 * size)()
+        written = lib.llama_state_seq_get_data_ext(self._context, buffer, size, sequence, flags)
+        return ctypes.string_at(buffer, written) if written < 2**31 else bytes(buffer)
+
+    def _set_state(self, sequence: int, state: bytes, flags: int) -> bool:
         data = ctypes.cast(ctypes.c_char_p(state), ctypes.POINTER(ctypes.c_uint8))
-        return bool(lib.llama_state_seq_set_data(self._context, data, len(state), sequence))
+        return bool(lib.llama_state_seq_set_data_ext(self._context, data, len(state), sequence, flags))
 
     def close(self) -> None:
         if self._model is not None:

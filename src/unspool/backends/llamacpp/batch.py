@@ -15,7 +15,7 @@ _want_logits = native.keeping_gil("llama_batch_ext_set_output_logits")
 
 
 def fill_batch(batch: Any, chunks: Sequence[Chunk]) -> int:
-    """Returns the number of tokens."""
+    """Each chunk's `start` is its first position. Returns the number of tokens."""
     position = (lib.llama_pos * 4)()
     _clear_batch(batch)
     count = 0

@@ -32,6 +32,7 @@ class Header:
     tensors: frozenset[str]
     weights_by_type: Counter[int]
     """How many weights are stored in each of GGUF's number formats."""
+    num_expert_weights: int = 0
 
     @property
     def architecture(self) -> str:
@@ -51,14 +52,6 @@ class Header:
         value = self.metadata.get(f"{self.architecture}.{key}")
         value = max(value, default=None) if isinstance(value, tuple) else value
         return value if isinstance(value, int) else default
-
-    @property
-    def cell_bytes(self) -> int:
-        """An upper bound on the 16-bit keys and values of one token."""
-        heads = self.number("attention.head_count")
-        width = self.number("embedding_length") // heads if heads else 0
-        both = self.number("attention.key_length", width) + self.number("attention.value_length", width)
-        return 2 * self.number("block_count") * self.number("attention.head_count_kv", heads) * both
 
 
 class _Reader:
@@ -125,7 +118,13 @@ def read_header(path: Path) -> Header:
         parts.append(first if part == path else _read_part(part))
     tensors = frozenset(tensor for part in parts for tensor in part.tensors)
     weights = sum((part.weights_by_type for part in parts), Counter[int]())
-    return Header(tuple(part.paths[0] for part in parts), parts[0].metadata, tensors, weights)
+    return Header(
+        tuple(part.paths[0] for part in parts),
+        parts[0].metadata,
+        tensors,
+        weights,
+        sum(part.num_expert_weights for part in parts),
+    )
 
 
 def _read_part(path: Path) -> Header:
@@ -152,13 +151,15 @@ def _parse(reader: _Reader, path: Path) -> tuple[Header, int]:
     tensor_count, key_count = reader.count("Q", _MOST_ENTRIES), reader.count("Q", _MOST_ENTRIES)
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
     names, weights, last = [], Counter[int](), (0, 0, 0)
+    experts = 0
     for _ in range(tensor_count):
         names.append(reader.string())
         shape = reader.take(f"{reader.count('I', _MOST_DIMENSIONS)}Q")
         kind, offset = reader.take("IQ")
         last = max(last, (offset, kind, math.prod(shape)))
         weights[kind] += math.prod(shape)
-    header = Header((path,), metadata, frozenset(names), weights)
+        experts += math.prod(shape) * ("exps." in names[-1])
+    header = Header((path,), metadata, frozenset(names), weights, experts)
     if not names:
         return header, reader.at
     offset, kind, elements = last

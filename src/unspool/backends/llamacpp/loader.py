@@ -1,6 +1,8 @@
 """From a GGUF file and settings to a ready backend: what the model is, and where it fits."""
 
+import ctypes
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,12 @@ from unspool.backends.llamacpp import bench_results, kernels, native, preflight
 from unspool.backends.llamacpp.backend import CACHE_TYPES, LlamaBackend
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.backends.llamacpp.native import lib
-from unspool.backends.sizing import layers_that_fit, size_pool
+from unspool.backends.sizing import expert_layers_to_move, layers_that_fit, size_pool
 from unspool.config.settings import Settings
 from unspool.errors import ModelError, OptionError
 
 _PLAIN_ROTARY = (lib.LLAMA_ROPE_TYPE_NORM, lib.LLAMA_ROPE_TYPE_NEOX)
+_SEQUENCES, _FEW_SEQUENCES = 32, 4  # the latter where each has a recurrent state or a sliding window of its own
 _RECOMMENDED = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -34,23 +37,32 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
     header = read_header(path)
     _refuse_other_kinds(header)
     gpus = _usable_gpus(settings)
-    projector = _projector(header, settings, own_projector)
+    projector = _projector(settings, own_projector)
     if settings.lora:
         read_header(settings.lora)
-    preflight.ensure_loadable(header, settings.lora, projector)
+    size = preflight.ensure_loadable(header, settings.lora, projector)
     settings = bench_results.applied(settings, header)
-    cell_bytes = int(header.cell_bytes * CACHE_TYPES[settings.cache_type][1])
-    trained = header.number("context_length") or None
+    trained, memory = header.number("context_length") or None, _memory_for_cache(header, settings, sum(gpus))
+    few, many = (settings.max_sequences or count for count in (_FEW_SEQUENCES, _SEQUENCES))
+    micro_batch = min(settings.batch_size, settings.micro_batch or 512)
+    cost = partial(size.total, micro_batch=micro_batch, scale=CACHE_TYPES[settings.cache_type][1])
     pool = size_pool(
         settings,
         trained=trained,
         fixed_positions="position_embd.weight" in header.tensors,
-        cell_bytes=cell_bytes,
-        memory=_memory_for_cache(header, settings, sum(gpus)),
+        cache_bytes=partial(cost, sequences=few + 1, compact=True),
+        memory=memory,
     )
-    layers = _gpu_layers(header, settings, pool.cells * cell_bytes, sum(gpus))
+    # With room to spare, sliding layers keep every cell, so that sequences can share them and be cut back anywhere.
+    whole, least = (cost(pool.cells, few + 1, compact=compact) for compact in (False, True))
+    is_compact = whole > max(least, memory // 4)
+    sequences = few if is_compact or size.state else many
+    cache_bytes = cost(pool.cells, sequences + 1, compact=is_compact)
+    layers, cpu_experts = _placement(header, settings, cache_bytes, sum(gpus))
     chosen = kernels.choose(settings.wanted_kernels, on_gpu=layers > 0)
     placement = {"n_gpu_layers": layers, "use_extra_bufts": chosen.wants_repacking(header.weights_by_type)}
+    if overrides := cpu_experts and native.experts_on_cpu(cpu_experts):
+        placement["tensor_buft_overrides"] = ctypes.addressof(overrides)
     if gpus and settings.main_gpu is not None:  # llama.cpp heeds main_gpu only when it does not split
         placement |= {"main_gpu": settings.main_gpu, "split_mode": lib.LLAMA_SPLIT_MODE_NONE}
     with ExitStack() as undo:
@@ -66,11 +78,13 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
             trained_context=trained,
             context=pool.context,
             cache_tokens=pool.cells,
-            max_sequences=settings.max_sequences or (4 if stateful else 32),  # a recurrent state is large
+            max_sequences=sequences,
             batch_size=min(settings.batch_size, pool.cells),
             threads=settings.threads or machine.cores(),
-            can_shift=not stateful and _rotates_plainly(model, header, pool.context),
+            can_shift=not stateful and not is_compact and _rotates_plainly(model, header, pool.context),
             can_rewind=not stateful,
+            needs_checkpoints=stateful or is_compact or 0 < size.sliding_window < pool.context,
+            cache_bytes=cache_bytes,
             kernels=chosen.description,
             gpu_layers=layers,
             identity=f"{preflight.fingerprint(*header.paths, settings.lora, projector)} {settings.lora_scale} "
@@ -78,7 +92,7 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
             template=template if isinstance(template, str) else None,
             recommended=_recommended(header),
         )
-        backend = LlamaBackend(model, info, settings, chosen.new_session())
+        backend = LlamaBackend(model, info, settings, chosen.new_session(), is_compact=is_compact)
         undo.pop_all()
         undo.callback(backend.close)
         if settings.lora:
@@ -89,11 +103,11 @@ def open_gguf(path: Path, settings: Settings, own_projector: Path | None = None)
     return backend
 
 
-def _projector(header: Header, settings: Settings, own: Path | None) -> Path | None:
+def _projector(settings: Settings, own: Path | None) -> Path | None:
     """One that merely lay beside the model is skipped where it could not work, so that text still does."""
     if settings.mmproj is not None:
         return read_header(settings.mmproj).paths[0] if settings.mmproj else None
-    if own is None or f"{header.architecture}.rope.dimension_sections" in header.metadata:
+    if own is None:
         return None
     metadata = read_header(own).metadata
     return own if metadata.get("clip.has_vision_encoder") else None
@@ -131,19 +145,30 @@ def _usable_gpus(settings: Settings) -> list[int]:
 
 
 def _memory_for_cache(header: Header, settings: Settings, gpu_memory: int) -> int:
-    if settings.context is None and gpu_memory > header.size * 1.25:
-        return gpu_memory - header.size  # a default context should leave every layer on the GPU
+    dense = header.size - _expert_bytes(header) * (settings.cpu_experts != 0 and gpu_memory < header.size * 1.25)
+    if settings.context is None and gpu_memory > dense * 1.25:
+        return gpu_memory - dense  # a default context should leave every layer on the GPU
     free = machine.free_memory() + gpu_memory
     return max(free - header.size, free // 4)  # weights are mapped, so they can give way
 
 
-def _gpu_layers(header: Header, settings: Settings, cache_bytes: int, gpu_memory: int) -> int:
-    layers = header.number("block_count")
+def _expert_bytes(header: Header) -> int:
+    return header.size * header.num_expert_weights // max(1, header.weights_by_type.total())
+
+
+def _placement(header: Header, settings: Settings, cache_bytes: int, gpu_memory: int) -> tuple[int, int]:
+    """How many layers go to the GPU, and of how many the experts stay on the CPU."""
+    layers, experts, moved = header.number("block_count"), _expert_bytes(header), settings.cpu_experts
+    sizes = {"layers": layers, "cache_bytes": cache_bytes, "gpu_memory": gpu_memory}
+    if moved is None:
+        is_chosen = gpu_memory and settings.gpu_layers is None
+        moved = expert_layers_to_move(weight_bytes=header.size, expert_bytes=experts, **sizes) if is_chosen else 0
+    moved = layers if moved < 0 else min(moved, layers)
     if not gpu_memory:
-        return 0
+        return 0, moved
     if settings.gpu_layers is not None:
-        return layers + 1 if settings.gpu_layers < 0 else min(settings.gpu_layers, layers + 1)
-    return layers_that_fit(layers=layers, weight_bytes=header.size, cache_bytes=cache_bytes, gpu_memory=gpu_memory)
+        return layers + 1 if settings.gpu_layers < 0 else min(settings.gpu_layers, layers + 1), moved
+    return layers_that_fit(weight_bytes=header.size - experts * moved // max(1, layers), **sizes), moved
 
 
 def _rotates_plainly(model: Any, header: Header, context: int) -> bool:

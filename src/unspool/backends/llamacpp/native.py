@@ -57,8 +57,7 @@ def gpu_memory() -> list[int]:
         return []
     from llama_cpp._ggml import libggml
 
-    # Windows does not look through a library's dependencies for a symbol.
-    base = ctypes.CDLL(str(Path(libggml._name).with_name("ggml-base.dll"))) if os.name == "nt" else libggml
+    base = _ggml_base(libggml)
     libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
     found = []
     for index in range(libggml.ggml_backend_dev_count()):
@@ -84,6 +83,25 @@ def load_model(paths: Sequence[Path], **fields: Any) -> Any:
             "machine, or newer than the installed llama-cpp-python."
         )
     return model
+
+
+class _Override(ctypes.Structure):
+    _fields_ = (("pattern", ctypes.c_char_p), ("buffer_type", ctypes.c_void_p))
+
+
+def experts_on_cpu(num_layers: int) -> Any:
+    """A value for `tensor_buft_overrides`, which must outlive the model's loading."""
+    from llama_cpp._ggml import libggml
+
+    cpu_buffer = _ggml_base(libggml).ggml_backend_cpu_buffer_type
+    cpu_buffer.restype = ctypes.c_void_p
+    pattern = rf"blk\.({'|'.join(map(str, range(num_layers)))})\.ffn_\w+exps"
+    return (_Override * 2)(_Override(pattern.encode(), cpu_buffer()))
+
+
+def _ggml_base(libggml: Any) -> Any:
+    """Windows does not look through a library's dependencies for a symbol."""
+    return ctypes.CDLL(str(Path(libggml._name).with_name("ggml-base.dll"))) if os.name == "nt" else libggml
 
 
 def new_context(model: Any, **fields: Any) -> Any:

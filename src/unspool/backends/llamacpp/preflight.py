@@ -5,6 +5,7 @@ before this process loads it. Quantising runs there too, which also lets Ctrl-C 
 """
 
 import hashlib
+import json
 import os
 import subprocess
 import sys
@@ -13,7 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from unspool._utils import files
-from unspool.backends.llamacpp import encoder_keys
+from unspool.backends.llamacpp import cache_size, encoder_keys
+from unspool.backends.llamacpp.cache_size import CacheSize
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.errors import ModelError, UnspoolError
 
@@ -29,23 +31,25 @@ def fingerprint(*paths: Path | None) -> str:
     return hashlib.sha256(repr(stats).encode()).hexdigest()[:32]
 
 
-def ensure_loadable(header: Header, lora: Path | None, projector: Path | None) -> None:
+def ensure_loadable(header: Header, lora: Path | None, projector: Path | None) -> CacheSize:
+    """Also returns what the model's KV cache takes."""
     passed = files.home() / "checked" / fingerprint(*header.paths, lora, projector)
-    if os.path.exists(passed):
-        return
+    with suppress(OSError, ValueError, TypeError):
+        return CacheSize(*json.loads(passed.read_bytes()))
     suspects = " or ".join(str(path) for path in (header.paths[0], lora, projector) if path)
     failure = f"{suspects} is damaged or unsupported; fetch it again or choose another"
-    _run(failure, "load", header.paths[0], lora or "", projector or "")
+    answer = _run(failure, "load", header.paths[0], lora or "", projector or "").splitlines()[-1]
     with suppress(OSError):  # with a read-only home the trial is only repeated
         passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
+        passed.write_bytes(answer)
+    return CacheSize(*json.loads(answer))
 
 
 def quantise(source: Path, target: Path, kind: str) -> None:
     _run(f"Quantising to {kind} failed; check the free space, or use :Q8_0", "quantise", source, target, kind)
 
 
-def _run(failure: str, *arguments: str | Path) -> None:
+def _run(failure: str, *arguments: str | Path) -> bytes:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GGML_NO_BACKTRACE": "1"}
     command = [sys.executable, "-P", "-m", __name__, *map(str, arguments)]
     child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment, check=False)
@@ -54,6 +58,7 @@ def _run(failure: str, *arguments: str | Path) -> None:
     if child.returncode:
         said = child.stderr.decode(errors="replace").strip().splitlines() or [f"exit status {child.returncode}"]
         raise ModelError(f"{failure}. llama.cpp stopped with: {said[-1].strip()}")
+    return child.stdout
 
 
 def _load(path: str, lora: str, projector: str) -> None:
@@ -74,6 +79,7 @@ def _load(path: str, lora: str, projector: str) -> None:
         from unspool.backends.llamacpp.vision import Vision
 
         Vision(Path(projector), model, threads=1, use_gpu=False, most_tokens=-1)
+    print(json.dumps(CacheSize() if header.is_encoder else cache_size.measure(header)))
 
 
 def _quantise(source: str, target: str, kind: str) -> None:

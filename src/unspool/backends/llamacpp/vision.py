@@ -36,7 +36,15 @@ class Tile:
     count: int
     sees_ahead: bool
     """Whether its rows attend to each other in both directions."""
+    num_positions: int | None
+    """Set if its rows lie on several axes, and so take fewer positions than cells."""
     rows: NDArray[np.float32] | None = None
+
+    def position(self, row: int, origin: int) -> tuple[int, ...]:
+        if self.num_positions is None:
+            return (origin + row,)
+        found = mtmd.mtmd_image_tokens_get_decoder_pos(mtmd.mtmd_input_chunk_get_tokens_image(self.chunk), origin, row)
+        return found.t, found.y, found.x, found.z
 
 
 @dataclass(eq=False)
@@ -55,12 +63,9 @@ class Vision:
             raise ModelError(
                 f"The projector {path} does not fit this model: {native.last_error()}. Pass its own mmproj."
             )
-        if not mtmd.mtmd_support_vision(self._context) or mtmd.mtmd_decode_use_mrope(self._context):
+        if not mtmd.mtmd_support_vision(self._context):
             self.close()
-            raise ModelError(
-                f"The projector {path} is for audio, or places images on several axes as Qwen-VL does. Neither is "
-                "supported: pass mmproj=False to use the model for text."
-            )
+            raise ModelError(f"The projector {path} is for audio, which is not supported. Pass mmproj=False for text.")
         self._width = native.lib.llama_model_n_embd_inp(model)
         self._images: weakref.WeakValueDictionary[int, _Tiled] = weakref.WeakValueDictionary()
         self._recent: deque[_Tiled] = deque(maxlen=_REMEMBERED)
@@ -118,9 +123,9 @@ class Vision:
                 ids = mtmd.mtmd_input_chunk_get_tokens_text(chunk, ctypes.byref(ctypes.c_size_t()))[:count]
                 tiled.tokens += [token for token in ids if token >= 0]  # -1 is a marker that this vocabulary lacks
             else:
-                tiled.tiles.append(
-                    Tile(chunk, rows, count, bool(mtmd.mtmd_decode_use_non_causal(self._context, chunk)))
-                )
+                sees_ahead = bool(mtmd.mtmd_decode_use_non_causal(self._context, chunk))
+                span = mtmd.mtmd_input_chunk_get_n_pos(chunk) if mtmd.mtmd_decode_use_mrope(self._context) else None
+                tiled.tiles.append(Tile(chunk, rows, count, sees_ahead, span))
                 tiled.tokens += [-1 - (key << _ROW_BITS | row) for row in range(rows, rows + count)]
                 rows += count
         return tiled

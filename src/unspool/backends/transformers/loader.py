@@ -66,7 +66,7 @@ def open_loaded(model: Any, tokenizer: Any, settings: Settings, identity: str = 
         settings,
         trained=trained,
         fixed_positions=capabilities.plain and not capabilities.rotary,
-        cell_bytes=2 * capabilities.cell_bytes,  # a growing cache is copied at each step
+        cache_bytes=lambda cells: 2 * capabilities.cell_bytes * cells,  # a growing cache is copied at each step
         memory=torch.cuda.mem_get_info(model.device)[0] if model.device.type == "cuda" else machine.free_memory(),
     )
     generation = model.generation_config.to_diff_dict()

@@ -17,8 +17,7 @@ from unspool.engine.window import SINKS, Window, slide
 from unspool.errors import InputError
 from unspool.frontend.inputs import with_bos
 from unspool.frontend.options import Options
-from unspool.frontend.request import Prompt
-from unspool.text import reasoning
+from unspool.frontend.request import Prompt, ReplyLayout
 
 Indexed = list[tuple[int, Message]]
 """Messages as the model gets them, each with the index in the history that it stands for."""
@@ -149,7 +148,7 @@ def plan_prompt(
         is_trimmed=window.is_trimmed,
         eog_ids=renderer.template.eog_ids,
         stop=tuple(f"{gap}{label}:" for label in renderer.template.labels for gap in ("\n", "\n\n")),
-        reasoning_opening=None if continuing else rendered.reasoning_opening,
+        layout=None if continuing else rendered.layout,
         media=rendered.media,
         prefill=prefill,
     )
@@ -165,9 +164,11 @@ def prefill_tokens(text: str, renderer: PromptRenderer) -> list[int]:
 
 def _with_prefill(rendered: RenderedPrompt, text: str, renderer: PromptRenderer) -> RenderedPrompt:
     """It starts the answer, so a reasoning block that the template has opened is closed first."""
-    opening = rendered.reasoning_opening
-    closing = renderer.tokenizer.encode(reasoning.closing_of(opening) + "\n\n", after="\n") if opening else []
-    return replace(rendered, tokens=rendered.tokens + closing + prefill_tokens(text, renderer), reasoning_opening="")
+    layout = rendered.layout
+    closing = layout.reasoning.after if layout.reasoning and layout.is_open else ""
+    lead = closing + next(iter(layout.format.answer_openings), "\n\n" if closing else "")
+    tokens = rendered.tokens + renderer.tokenizer.encode(lead, after="\n") + prefill_tokens(text, renderer)
+    return replace(rendered, tokens=tokens, layout=ReplyLayout(layout.format))
 
 
 def _with_short_calls(

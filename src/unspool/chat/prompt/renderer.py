@@ -12,13 +12,16 @@ from typing import Any
 
 from unspool._utils.images import Image
 from unspool.backends.base import Media
-from unspool.chat.message import Message
+from unspool.chat.message import IMAGE_PLACE, Message
 from unspool.chat.prompt.rounds import RoundFrame
-from unspool.chat.tools.toolset import RESULT_TAGS, ToolSet, for_template
+from unspool.chat.tools.toolset import ToolSet
 from unspool.frontend.client import EngineClient
-from unspool.text import marks, reasoning
-from unspool.text.parsers import format_of
-from unspool.text.template import ChatTemplate, Entry, Rendered
+from unspool.frontend.request import ReplyLayout
+from unspool.text import marks
+from unspool.text.parsers import reasoning
+from unspool.text.reshaping import RESULT_TAGS, Entry
+from unspool.text.template import ChatTemplate, Rendered
+from unspool.text.tool_history import arguments_object
 
 _LEAD = 48  # characters before a piece that can affect its first token
 
@@ -30,8 +33,7 @@ class RenderedPrompt:
     """By message, the token where its content starts. A template may leave a message out."""
     ends: dict[int, int]
     """By message, a token no later than where its content ends."""
-    reasoning_opening: str
-    """The opening tag of a reasoning block that the template has begun, or ""."""
+    layout: ReplyLayout
     media: list[Media]
     rounds: dict[int, int]
     """By an assistant's message in a tool loop, the token where its round starts."""
@@ -128,10 +130,12 @@ class PromptRenderer:
                 rest = encode(round_starts[index + 1], end)
                 if tokens[len(tokens) - len(rest) :] == rest:  # no token spans the place
                     rounds[index + 1] = len(tokens) - len(rest)
-        opening = "" if continuing else reasoning.left_open(text[floor:])
-        tagged = has_results and format_of(self.template.source) is None
+        form = self.template.reply_format
+        opened = reasoning.left_open(text[floor:], form)
+        layout = ReplyLayout(form, opened or reasoning.may_open(text[floor:], form), opened is not None)
+        tagged = has_results and not self.template.tool_support.has_tool_role
         margin = len(self.tokenizer.encode(RESULT_TAGS[1], after="a")) + 1 if tagged else 0
-        return RenderedPrompt(tokens, starts, ends, opening, images, rounds, margin)
+        return RenderedPrompt(tokens, starts, ends, layout, images, rounds, margin)
 
     @cached_property
     def _frame(self) -> RoundFrame:
@@ -146,12 +150,18 @@ class PromptRenderer:
     def _entries(self, messages: Sequence[Message]) -> list[Entry]:
         guard, entries, count = self.template.guard, [], 0
         for message in messages:
-            pictures = "".join(marks.image(count + number) for number in range(len(message.images)))
-            count += len(message.images)
-            entry = {"role": message.role, "content": pictures + guard(message.content)}
+            places = [marks.image(count + number) for number in range(len(message.images))]
+            count += len(places)
+            first, *rest = guard(message.content).split(IMAGE_PLACE, len(places))
+            num_leading = len(places) - len(rest)
+            content = [*places[:num_leading], first, *map(str.__add__, places[num_leading:], rest)]
+            entry: Entry = {"role": message.role, "content": "".join(content)}
             if message.reasoning:
                 entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
-            entries.append(for_template(entry, message.extra, self.template) if message.extra else entry)
+            if message.extra:
+                calls = [{**call, "function": _with_object(call["function"])} for call in message.calls]
+                entry |= guard({**message.extra, "tool_calls": calls} if calls else message.extra)
+            entries.append(entry)
         return entries
 
     def _encode_marked(self, text: str, after: str, images: Sequence[Media]) -> list[int]:
@@ -181,6 +191,10 @@ class PromptRenderer:
                 count, covered = index, at
         length = len(data[:covered].decode())
         return (list(sampled[:count]), length - added) if length > len(lead) else ([], 0)
+
+
+def _with_object(function: Mapping[str, Any]) -> dict[str, Any]:
+    return {"name": function["name"], "arguments": arguments_object(function["arguments"])}
 
 
 def _widen(text: str, start: int, content: str, floor: int) -> int:

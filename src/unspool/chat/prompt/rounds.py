@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from unspool.chat.message import Message
 from unspool.errors import TemplateError
-from unspool.text.template import Entry, Rendered
+from unspool.text.reshaping import Entry
+from unspool.text.template import Rendered
 
 _ID = "abcdefghi"
 _CALL = {"id": _ID, "type": "function", "function": {"name": "f", "arguments": "{}"}}

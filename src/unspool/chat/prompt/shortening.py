@@ -9,8 +9,8 @@ from unspool.backends.tokenizer import Tokenizer
 from unspool.chat.message import Message
 from unspool.chat.prompt.renderer import RenderedPrompt
 from unspool.chat.prompt.segments import SegmentedPrompt
-from unspool.chat.tools.toolset import parsed_arguments
 from unspool.engine.window import fit_message, require_room
+from unspool.text.tool_history import arguments_object
 
 ELISION = "\n[...]\n"
 
@@ -97,7 +97,7 @@ def with_short_arguments(message: Message, characters: int) -> Message:
 
     calls = []
     for call in message.calls:
-        arguments = shortened(parsed_arguments(call["function"]["arguments"]), characters // len(message.calls))
+        arguments = shortened(arguments_object(call["function"]["arguments"]), characters // len(message.calls))
         calls.append({**call, "function": {**call["function"], "arguments": arguments}})
     content = shortened(message.content, characters)
     return replace(message, content=content, reasoning=None, extra={**(message.extra or {}), "tool_calls": calls})
@@ -112,6 +112,7 @@ def _shares(bodies: list[range], allowed: int) -> list[tuple[range, int]]:
 
 
 def _text_only(tokens: list[int], start: int, end: int) -> range:
-    """A message's images come first, and are never cut. The tokens just after one close it."""
-    last_image = next((at for at in range(end - 1, start - 1, -1) if tokens[at] < 0), None)
-    return range(start if last_image is None else last_image + 3, end)
+    """A message's longest stretch without an image, which is never cut. The tokens just around one belong to it."""
+    rows = [at for at in range(start, end) if tokens[at] < 0]
+    stretches = zip([start, *(at + 3 for at in rows)], [*(at - 2 for at in rows), end], strict=True)
+    return max((range(*stretch) for stretch in stretches), key=len)

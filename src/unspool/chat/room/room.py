@@ -25,7 +25,8 @@ from unspool.frontend.options import Options
 from unspool.frontend.reply import Reply
 from unspool.frontend.request import Prompt
 from unspool.sampling.draw import hash64
-from unspool.text.template import PLACEHOLDER_TEXT, ChatTemplate, quote_labels
+from unspool.text.reshaping import PLACEHOLDER_TEXT
+from unspool.text.template import ChatTemplate, quote_labels
 
 Order = str | Callable[[list[dict[str, Any]], list[str]], str]
 """A rule's name, or a function from the recent messages and the characters' names to one of these names."""

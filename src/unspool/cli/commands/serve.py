@@ -3,6 +3,7 @@
 import argparse
 import os
 import socket
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from unspool._utils import extras
 from unspool.chat.memory.embedders import EmbedderChoice
 from unspool.chat.storage.store import Store
 from unspool.cli import flags, terminal
-from unspool.errors import InputError, OptionError
+from unspool.errors import InputError, OptionError, RelaxedSchemaWarning
 from unspool.sampling import Sampler
 from unspool.server.presets import BUILT_IN
 
@@ -90,6 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
             "Set --api-key or UNSPOOL_API_KEY, "
             "or waive it with --no-api-key."
         )
+    warnings.simplefilter("ignore", RelaxedSchemaWarning)  # the client is told, in a header
     defaults = flags.request(arguments)
     named = _presets([*arguments.presets, *(arguments.preset or ())])
     with ExitStack() as stack:

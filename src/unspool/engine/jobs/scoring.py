@@ -11,9 +11,12 @@ _STRIDE = 64  # tokens at a time, since each has a row of logits as wide as the 
 
 
 class ScoringJob(Job):
-    def __init__(self, prompt: Sequence, policy: Policy, tokens: list[int], context: int) -> None:
+    def __init__(self, prompt: Sequence, policy: Policy, tokens: list[int], context: int, top: int = 0) -> None:
         super().__init__(prompt, policy)
         self.result: Future[list[float]] = Future()
+        self.alternatives: list[list[tuple[int, float]]] = []
+        """For each token, the `top` likeliest in its place, with their log-probabilities."""
+        self._top = top
         self.sequences = [prompt] if tokens else []
         self._tokens = tokens
         self._context = context
@@ -21,7 +24,10 @@ class ScoringJob(Job):
 
     def advance(self, sequence: Sequence, logits: Logits) -> None:
         for row in logits:
-            self._logprobs.append(float(row[self._tokens[len(self._logprobs)]]) - Candidates(row).log_total)
+            candidates = Candidates(row)
+            total, ranked = candidates.log_total, candidates.ranked(self._top) if self._top else []
+            self._logprobs.append(float(row[self._tokens[len(self._logprobs)]]) - total)
+            self.alternatives.append([(token, logit - total) for token, logit in ranked])
         done = len(self._logprobs)
         if done == len(self._tokens):
             self.sequences = []

@@ -7,6 +7,7 @@ import numpy as np
 
 from unspool._utils.tokens import as_string, common_prefix, occurrences
 from unspool.backends.base import Backend
+from unspool.engine.kv_cache import checkpoints
 from unspool.engine.kv_cache.pool import NO_CELLS, CellPool
 from unspool.engine.kv_cache.slot import CacheScope, Slot
 from unspool.engine.window import Cut
@@ -21,6 +22,8 @@ _MAX_UNRETAINED = 8  # swapped slots that belong to no conversation
 class PrefixMatch(NamedTuple):
     slot: Slot | None
     length: int
+    shared: int = 0
+    """The longest common prefix with any slot. It is longer than `length` if no checkpoint lies there."""
 
 
 class KVCacheManager:
@@ -36,17 +39,19 @@ class KVCacheManager:
     ) -> PrefixMatch:
         """The slot with the longest usable prefix of the first `limit` of `tokens`."""
         best, best_saving = PrefixMatch(None, 0), (0, False)
+        shared = 0
         for slot in self.slots:
             if slot.salt != salt:
                 continue
             related = slot.scope.is_related(scope)
             usable = len(slot.tokens) if related and not exact else slot.num_exact if related or not isolated else 0
             length = min(common_prefix(slot.tokens, tokens), usable, limit)
+            shared, length = max(shared, length), self._resumable(slot, length)
             cost = _SWAP_IN_COST * (slot.id is None and not isolated)  # recomputing would round otherwise
             saving = (length - cost, self._may_take(slot, length, scope))
             if length and saving >= best_saving:
                 best, best_saving = PrefixMatch(slot, length), saving
-        return best
+        return best._replace(shared=shared)
 
     def match_trimmed(
         self, tokens: list[int], limit: int, scope: CacheScope, salt: str
@@ -71,7 +76,7 @@ class KVCacheManager:
 
     def allocate(self, match: PrefixMatch, scope: CacheScope, salt: str) -> Slot:
         """A slot for a new sequence, which holds the matched tokens, or fewer if the backend declines."""
-        source, length = match
+        source, length, _ = match
         if source is not None and source.id is not None:
             spare = self._free_ids or any(self._evictable(slot) and slot is not source for slot in self.slots)
             if self._may_take(source, length, scope) or not (spare or self._worth_swapping(source)):
@@ -81,20 +86,40 @@ class KVCacheManager:
             if not spare:
                 self._evict(source)
         taken = source is not None and self._may_take(source, length, scope)
-        state = source.state if source else b""
+        state, kept = (source.state, source.checkpoints.copy()) if source else (b"", {})
         if source is not None and taken:
             self.slots.remove(source)
         if not self._free_ids:
             self._evict(next(slot for slot in self.slots if self._evictable(slot) and slot is not source))
         slot = Slot(number := self._free_ids.pop(), scope, salt=salt)
         self.slots.append(slot)
-        if source is not None and source.id is None:
-            self._swap_in(slot, state, source.tokens, source.num_exact)
-            self.truncate(slot, length)
-        elif source is not None and source.id is not None and self.backend.copy(source.id, number, length):
+        if source is None:
+            return slot
+        if source.id is not None and self.backend.copy(source.id, number, length):
             slot.tokens, slot.num_exact = source.tokens[:length], min(source.num_exact, length)
             slot.cells = self.pool.share(source.cells[:length])
+            slot.checkpoints = {at: one for at, one in kept.items() if at <= length}
+        elif source.id is None or self.backend.info.needs_checkpoints:
+            state = state if source.id is None else self.backend.save(source.id)
+            if self._swap_in(slot, state, source.tokens, source.num_exact):
+                slot.checkpoints = kept
+                self.truncate(slot, length)
         return slot
+
+    def add_checkpoint(self, slot: Slot) -> None:
+        assert slot.id is not None
+        if self._swap_bytes and len(slot.tokens) not in slot.checkpoints:
+            slot.checkpoints[len(slot.tokens)] = self.backend.checkpoint(slot.id)
+            if len(slot.checkpoints) > checkpoints.MAX_CHECKPOINTS:
+                del slot.checkpoints[checkpoints.least_useful(slot.checkpoints)]
+            self._limit_swapped()
+
+    @property
+    def host_bytes(self) -> int:
+        """Of swapped-out slots and checkpoints. Forks share the latter."""
+        return sum(
+            {id(one): len(one) for slot in self.slots for one in (slot.state, *slot.checkpoints.values())}.values()
+        )
 
     def extend(self, slot: Slot, tokens: Sequence[int]) -> None:
         """Count tokens that the backend is about to compute."""
@@ -104,10 +129,14 @@ class KVCacheManager:
         slot.cells = np.concatenate([slot.cells, self.pool.allocate(len(tokens))])
 
     def truncate(self, slot: Slot, length: int) -> None:
+        """It may keep less: as far as a checkpoint, or nothing."""
         assert slot.id is not None
         if length < len(slot.tokens):
-            if not self.backend.truncate(slot.id, length):
+            if not self.backend.truncate(slot.id, length) and not self._restore(
+                slot, length := self._resumable(slot, length)
+            ):
                 self.backend.truncate(slot.id, length := 0)
+            slot.checkpoints = {at: one for at, one in slot.checkpoints.items() if at <= length}
             self.pool.release(slot.cells[length:])
             slot.tokens, slot.cells, slot.num_exact = (
                 slot.tokens[:length],
@@ -135,9 +164,11 @@ class KVCacheManager:
         capacity = self.pool.count_outside(other.cells for other in self.slots if other.in_use and other is not slot)
         if capacity < len(slot.tokens):
             return False
-        state, tokens, exact = self.backend.save(slot.id), slot.tokens, slot.num_exact
+        state, tokens, exact, kept = self.backend.save(slot.id), slot.tokens, slot.num_exact, slot.checkpoints
         self.truncate(slot, 0)
-        return self._swap_in(slot, state, tokens, exact)
+        if is_loaded := self._swap_in(slot, state, tokens, exact):
+            slot.checkpoints = kept
+        return is_loaded
 
     def release(self, slot: Slot, *, retain: bool) -> None:
         """Make a slot idle. It stays cached until its cells are needed."""
@@ -179,6 +210,22 @@ class KVCacheManager:
             self._evict(idle)
         return True
 
+    def _resumable(self, slot: Slot, length: int) -> int:
+        """The longest prefix, up to `length`, that a slot can be cut back to."""
+        if not length or not self.backend.info.needs_checkpoints or length == len(slot.tokens):
+            return length
+        if slot.id is not None and self.backend.can_truncate(slot.id, length):
+            return length
+        return max((at for at in slot.checkpoints if at <= length), default=0)
+
+    def _restore(self, slot: Slot, length: int) -> bool:
+        assert slot.id is not None
+        if (checkpoint := slot.checkpoints.get(length)) is None:
+            return False
+        if self.pool.any_shared(slot.cells[:length]) and not self.reload(slot):
+            return False
+        return self.backend.restore(slot.id, length, checkpoint)
+
     def _may_take(self, slot: Slot, length: int, scope: CacheScope) -> bool:
         """Whether an idle slot can be taken over with no loss to another scope.
 
@@ -205,9 +252,16 @@ class KVCacheManager:
     def _limit_swapped(self) -> None:
         for unretained in [slot for slot in self.slots if slot.id is None and not slot.retain][:-_MAX_UNRETAINED]:
             self.discard(unretained)
-        swapped = [slot for slot in self.slots if slot.id is None]
-        while len(swapped) > _MAX_SWAPPED or sum(len(slot.state) for slot in swapped) > self._swap_bytes:
-            self.discard(swapped.pop(0))
+        for oldest in [slot for slot in self.slots if slot.id is None][:-_MAX_SWAPPED]:
+            self.discard(oldest)
+        is_over = self.host_bytes > self._swap_bytes
+        for slot in self.slots.copy() if is_over else ():  # least recently used first
+            while slot.checkpoints and is_over and slot.id is not None:
+                del slot.checkpoints[checkpoints.least_useful(slot.checkpoints)]
+                is_over = self.host_bytes > self._swap_bytes
+            if is_over and slot.id is None:
+                self.discard(slot)
+                is_over = self.host_bytes > self._swap_bytes
 
     def _free(self, slot: Slot) -> None:
         if slot.id is not None:

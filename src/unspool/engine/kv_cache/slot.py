@@ -36,6 +36,8 @@ class Slot:
     cells: CellIds = field(default_factory=lambda: NO_CELLS)
     state: bytes = b""
     """Its keys and values, while it is swapped out."""
+    checkpoints: dict[int, bytes] = field(default_factory=dict)
+    """By length, the recurrent or sliding-window state that it had then. They are in host memory."""
     in_use: bool = True
     """Whether a running sequence holds it. An idle slot stays as a cached prefix."""
     salt: str = ""

@@ -14,7 +14,8 @@ from unspool.backends.llamacpp import preflight
 from unspool.errors import ModelError
 from unspool.hub import kinds
 from unspool.hub.convert import verify, writer
-from unspool.hub.convert.architectures import ARCHITECTURES, Architecture
+from unspool.hub.convert.architectures import ARCHITECTURES
+from unspool.hub.convert.architectures.base import Architecture
 from unspool.hub.convert.checkpoint import Checkpoint
 from unspool.hub.convert.encoders import MODEL_TYPES, Bert
 from unspool.hub.convert.projector import write_projector
@@ -108,6 +109,10 @@ def _write(architecture: Architecture, tag: str, path: Path) -> None:
 
 def _describe_generation(checkpoint: Checkpoint, header: gguf.GGUFWriter, size: int, scratch: Path) -> None:
     vocabulary = read_vocabulary(checkpoint)
+    # Gemma 3's text models have a token for images that lies just beyond their weights.
+    vocabulary.tokens = {
+        at: one for at, one in vocabulary.tokens.items() if at < size or one[1] == gguf.TokenType.NORMAL
+    }
     if max(vocabulary.tokens) >= size:
         raise checkpoint.refuse(f"its tokenizer has {max(vocabulary.tokens) + 1} tokens, but its weights only {size}")
     vocabulary.write(header, size, verify.choose_splitter(checkpoint, vocabulary, size, scratch))

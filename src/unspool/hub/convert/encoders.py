@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from unspool._utils import files
 from unspool.backends.llamacpp import encoder_keys as keys
-from unspool.hub.convert.architectures import Architecture
+from unspool.hub.convert.architectures.base import Architecture
 from unspool.hub.convert.writer import Tensor
 
 MODEL_TYPES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert")

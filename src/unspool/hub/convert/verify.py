@@ -10,7 +10,18 @@ from unspool.hub.convert import writer
 from unspool.hub.convert.checkpoint import Checkpoint
 from unspool.hub.convert.vocabulary import Vocabulary
 
-_SPLITTERS = ("gpt-2", "smollm", "llama-bpe", "qwen2", "tekken", "gpt-4o", "deepseek-coder", "deepseek-llm", "falcon")
+_SPLITTERS = (
+    "gpt-2",
+    "smollm",
+    "llama-bpe",
+    "qwen2",
+    "tekken",
+    "gpt-4o",
+    "deepseek-coder",
+    "deepseek-llm",
+    "falcon",
+    "dbrx",
+)
 _SAMPLES = (
     "The quick brown fox doesn't jump; it's THEY'RE we'LL I'd've \"quoted\" (twice)...",
     "1 22 333 4444 55555 1234567890 3.14159 -7e10 v2.0.1 2026-01-31 x86_64 $1,000 ½ ٣٤",

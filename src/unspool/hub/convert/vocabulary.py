@@ -87,7 +87,8 @@ def _from_tokenizers(tokenizer: Any) -> Vocabulary:
         for text, token in model["vocab"].items()
     }
     for added in described["added_tokens"]:
-        if added["content"] not in _BYTES:
+        # Gemma lists its runs of spaces here too. As added tokens they would be written out with the stand-in.
+        if added["content"] not in _BYTES and (byte_level or added["content"].strip(_SPACE)):
             tokens[added["id"]] = _added(added)
 
     def reference(text: str) -> list[int]:

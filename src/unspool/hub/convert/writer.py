@@ -1,6 +1,7 @@
 """Write tensors to a GGUF file as they are read, one at a time."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+_ALWAYS_WIDE = re.compile(r"position_embd|^cls|ssm_conv1d|shortconv\.conv|ssm_[ad]$|ffn_gate_inp")  # ggml needs 32 bits
 _BLOCK = 2**20  # elements that are widened to 32 bits at once
 
 
@@ -21,7 +23,8 @@ class Tensor(NamedTuple):
 
 
 def _kind_for(tensor: Tensor, wanted: Kind) -> Kind:
-    if len(tensor.shape) != 2 or "position_embd" in tensor.name or tensor.name.startswith("cls"):
+    is_matrix = len(tensor.shape) == 2 or "_exps." in tensor.name
+    if not is_matrix or _ALWAYS_WIDE.search(tensor.name):
         return Kind.F32
     return wanted if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else Kind.F16
 

@@ -2,20 +2,25 @@
 
 import hashlib
 import json
+import re
 import signal
 import subprocess
 import sys
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import OptionError
 from unspool.sampling.constraints import preflight
-from unspool.sampling.constraints.schema import COMPACT_JSON, closed
+from unspool.sampling.constraints.schema import COMPACT_JSON
 
 MAX_CHARACTERS = 2**23
+Source = dict[str, Any]
+"""A grammar's `format` and `text`, as `preflight.py` reads them."""
 
+_GBNF = re.compile(r"(?:\s|#.*)*+[\w-]+\s*::=")
 _LIMIT_SIGNS = (
     "too many",
     "schema too large",
@@ -27,23 +32,42 @@ _LIMIT_SIGNS = (
     "size limit",
 )
 _TIMEOUT = 60  # seconds, on a machine so busy that the child never uses up its CPU time
-_MAX_CACHED, _LARGEST_CACHED = 64, 2**17  # grammars, and the characters of one
+_MAX_CACHED, _LARGEST_CACHED = 64, 2**20  # grammars, and the characters of one
 _cached: OrderedDict[bytes, str] = OrderedDict()
 _cache_lock = threading.Lock()
 _children = threading.Semaphore(4)
 
 
-def grammar_of(kind: str, value: Any, tokenizer: Tokenizer) -> str:
+def source_of(kind: str, value: Any, tokenizer: Tokenizer) -> Source:
+    """`kind` is the option's name: json_schema, regex, grammar or choices. A schema is already normalized."""
+    if kind == "json_schema":
+        schema = value if isinstance(value, dict) else {"anyOf": [value]}
+        return {"format": kind, "text": json.dumps({"x-guidance": COMPACT_JSON, **schema})}
+    if kind == "choices":
+        choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
+        return {"format": "lark", "text": f"start: CHOICE\nCHOICE: {choices}"}
+    if kind == "regex" or not _GBNF.match(value):
+        return {"format": "regex" if kind == "regex" else "lark", "text": value}
+    tokens = {text: tokenizer.encode(text, after="\n") for text in set(re.findall(r"<[^<>]{1,100}>", value))}
+    return {
+        "format": "gbnf",
+        "text": value,
+        "token_ids": {text: ids[0] for text, ids in sorted(tokens.items()) if len(ids) == 1},
+    }
+
+
+def check_size(kind: str, value: Any) -> None:
     size = sum(map(len, value)) if kind == "choices" else len(value)
     if size > MAX_CHARACTERS:
         raise OptionError(f"The {kind} has {size:,} characters, and the limit is {MAX_CHARACTERS:,}. Shorten it.")
-    if kind == "choices":  # flat, so its cost follows its size
-        return "start: CHOICE\nCHOICE: " + " | ".join(json.dumps(choice, ensure_ascii=False) for choice in value)
-    request = {
-        **_source(kind, value),
-        "vocabulary_size": tokenizer.size,
-        "special": sorted(set(tokenizer.control_pattern.findall(value))),
-    }
+
+
+def grammar_of(kind: str, parts: Mapping[str, Source], tokenizer: Tokenizer) -> str:
+    """The first of `parts` is the whole, and may refer to the others as @name. `kind` is for errors."""
+    if kind == "choices" and len(parts) == 1:  # flat, so its cost follows its size
+        return str(next(iter(parts.values()))["text"])
+    special = {text for part in parts.values() for text in tokenizer.control_pattern.findall(part["text"])}
+    request = {"parts": parts, "vocabulary_size": tokenizer.size, "special": sorted(special)}
     key = hashlib.sha256(json.dumps(request).encode()).digest()
     grammar = _cached.get(key) or _compiled_in_child(kind, request)
     with _cache_lock:
@@ -67,17 +91,6 @@ def short_reason(reason: str) -> str:
     """llguidance quotes the source, whose lines may be long."""
     lines = reason.replace("<non-verbose/>", "").strip().splitlines()
     return "\n".join(line if len(line) <= 200 else f"{line[:140]} ... {line[-40:]}" for line in lines[:8])
-
-
-def _source(kind: str, value: str) -> dict[str, Any]:
-    if kind != "json_schema":
-        form = "regex" if kind == "regex" else "gbnf" if "::=" in value and "start:" not in value else "lark"
-        return {"format": form, "text": value}
-    try:
-        text = value if '"allOf"' in value else json.dumps(closed(json.loads(value)))
-    except RecursionError:
-        raise OptionError(f"The {kind} is nested too deeply. Use $ref for repeated parts.") from None
-    return {"format": kind, "text": text, "defaults": COMPACT_JSON}
 
 
 def _compiled_in_child(kind: str, request: dict[str, Any]) -> str:

@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from unspool._utils import threads
 from unspool.backends.tokenizer import Tokenizer
 from unspool.errors import OptionError, SamplingError
 from unspool.sampling.candidates import Candidates
-from unspool.sampling.constraints.grammar import grammar_of, invalid, is_limit, short_reason
+from unspool.sampling.constraints.grammar import Source, grammar_of, invalid, is_limit, short_reason
 from unspool.sampling.constraints.preflight import PARSER_LIMITS
 
 SECONDS_A_TOKEN = 0.25
@@ -44,15 +44,15 @@ class Constraint:
         self._seconds = 0.0  # spent on the next token
 
     @classmethod
-    def compile(cls, kind: str, value: Any, tokenizer: Tokenizer, prefill: str = "") -> "Constraint":
-        """`kind` is the option's name: json_schema, regex, grammar or choices. It covers the `prefill` too."""
+    def compile(cls, kind: str, parts: Mapping[str, Source], tokenizer: Tokenizer, prefill: str = "") -> "Constraint":
+        """The arguments are as for `grammar_of`. It covers the `prefill` too."""
         import llguidance
 
         if tokenizer.eos_id is None:
             raise OptionError(f"{kind} needs a model with an end token, and this one has none.")
         if tokenizer not in _VOCABULARIES:
             _VOCABULARIES[tokenizer] = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokenizer)))
-        grammar, limits = grammar_of(kind, value, tokenizer), llguidance.LLParserLimits(**PARSER_LIMITS)
+        grammar, limits = grammar_of(kind, parts, tokenizer), llguidance.LLParserLimits(**PARSER_LIMITS)
 
         def started() -> Any:
             matcher = llguidance.LLMatcher(_VOCABULARIES[tokenizer], grammar, log_level=0, limits=limits)

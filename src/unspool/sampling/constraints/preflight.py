@@ -5,16 +5,18 @@ imports nothing of Unspool's, so that it starts quickly. It reads a request as J
 """
 
 import json
+import runpy
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 CPU_SECONDS = 3
 MEMORY_BYTES = 2**30
 STACK_BYTES = 2**25
-PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 2**14, "verbose_errors": False}
-"""An object takes four items for each optional property."""
+PARSER_LIMITS: dict[str, Any] = {"max_items_in_row": 2**14, "step_max_items": 2**22, "verbose_errors": False}
+"""An object takes four items for each optional property. The work for one token is bounded by its time."""
 
 
 class _Bytes:
@@ -31,16 +33,30 @@ class _Bytes:
         return list(text.encode() if isinstance(text, str) else text)
 
 
+def _part(name: str, format: str, text: str, token_ids: dict[str, int] | None = None) -> dict[str, Any]:
+    import llguidance
+
+    if format == "json_schema":
+        return {"name": name, "json_schema": json.loads(text)}
+    if format == "gbnf":
+        text = runpy.run_path(str(Path(__file__).with_name("gbnf.py")))["to_lark"](text, token_ids)
+    elif format == "regex":
+        text = json.loads(llguidance.grammar_from("regex", text))["grammars"][0]["lark_grammar"]
+    elif text.lstrip().startswith("{"):  # llguidance's own form
+        return {**json.loads(text)["grammars"][0], "name": name}
+    return {"name": name, "lark_grammar": text}
+
+
 def _compile(request: dict[str, Any]) -> dict[str, str]:
     import llguidance
 
     try:
-        if request["format"] == "json_schema":
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(request["text"], defaults=request["defaults"])
-        else:
-            grammar = llguidance.grammar_from(request["format"], request["text"])
-    except Exception as error:  # its GBNF reader raises plain exceptions
+        parts = [_part(name, **source) for name, source in request["parts"].items()]
+    except RecursionError:
+        return {"invalid": "it is nested too deep"}
+    except (ValueError, LookupError, TypeError) as error:
         return {"unreadable": str(error) or "it is too large"}
+    grammar = json.dumps({"grammars": parts})
     vocabulary = _Bytes(request["special"], request["vocabulary_size"] if "<[" in grammar else 0)
     tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(vocabulary), slices=[])
     matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=llguidance.LLParserLimits(**PARSER_LIMITS))

@@ -1,4 +1,4 @@
-"""JSON schemas: reading them, and the defaults that suit generation."""
+"""JSON schemas as users give them, and the whitespace that suits generation."""
 
 import json
 from collections.abc import Mapping
@@ -29,28 +29,3 @@ def parse_schema(value: Any) -> str:
     except RecursionError:
         raise ValueError("it is nested too deeply. Use $ref for repeated parts.") from None
     raise TypeError(f"give a JSON schema or a Pydantic model, not {value!r:.60}.")
-
-
-def closed(schema: Any) -> Any:
-    """Allow only the listed properties where a schema is silent on others, which a model would go on inventing."""
-    if isinstance(schema, list):
-        return [closed(item) for item in schema]
-    if not isinstance(schema, dict) or "allOf" in schema:
-        return schema
-    result = dict(schema)
-    for key in schema.keys() & {"items", "prefixItems", "anyOf", "oneOf", "additionalProperties"}:
-        result[key] = closed(schema[key])
-    for key in schema.keys() & {"properties", "$defs", "definitions"}:
-        if isinstance(schema[key], dict):
-            result[key] = {name: closed(inner) for name, inner in schema[key].items()}
-    listed, required = schema.get("properties"), schema.get("required", [])
-    plain = not schema.keys() & {"minProperties", "anyOf", "oneOf", "$ref", "patternProperties"}
-    if (
-        listed
-        and plain
-        and isinstance(listed, dict)
-        and isinstance(required, list)
-        and all(str(n) in listed for n in required)
-    ):
-        result.setdefault("additionalProperties", False)
-    return result

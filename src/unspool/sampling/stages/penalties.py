@@ -39,12 +39,21 @@ class _Penalty(Stage):
         self._targets(step)
 
 
+def _penalize_prompt() -> Any:
+    return param(
+        True, "Whether the presence and frequency penalties count the prompt. If not, they count the whole reply.",
+        option="penalize_prompt",
+    )  # fmt: skip
+
+
 class _CountPenalty(_Penalty):
     last_n: int
     penalize_all: bool
+    penalize_prompt = True
 
     def _targets(self, step: Step) -> tuple[Ids, Ids]:
-        return _penalizable(*step.counts(self.last_n), step, self.penalize_all)
+        counted = step.counts(self.last_n) if self.penalize_prompt else step.reply_counts()
+        return _penalizable(*counted, step, self.penalize_all)
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,7 @@ class FrequencyPenalty(_CountPenalty):
     )  # fmt: skip
     last_n: int = _window()
     penalize_all: bool = _penalize_all()
+    penalize_prompt: bool = _penalize_prompt()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
         tokens, counts = self._targets(step)
@@ -92,6 +102,7 @@ class PresencePenalty(_CountPenalty):
     )  # fmt: skip
     last_n: int = _window()
     penalize_all: bool = _penalize_all()
+    penalize_prompt: bool = _penalize_prompt()
 
     def apply(self, candidates: Candidates, step: Step) -> Candidates:
         return candidates.add(self._targets(step)[0], -self.penalty)

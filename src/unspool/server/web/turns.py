@@ -27,6 +27,9 @@ class PageTurn(ResponseEncoder):
     def __init__(self, conversations: OpenConversations, body: TurnBody, options: dict[str, Any]) -> None:
         self._conversations, self._body, self.options = conversations, body, options
 
+    async def prepare(self, model: Model) -> None:
+        return
+
     def start(self, model: Model) -> Iterator[Reply]:
         self._conversation = self._conversations.for_turn(self._body)
         if reply := _start(self._conversation, self._body, self.options):

@@ -1,15 +1,14 @@
-"""Tool call formats. Each file here with a `detect(template)` is a family, and is found without being listed."""
+"""Reasoning and tool call formats. `probe.py` derives them from a template.
 
-from functools import lru_cache
+A family whose template does not show its format has a file here, which is found without being listed. It defines
+`reply_format(source)`, `tool_format(source, derived)` or both, and these return None for other templates.
+"""
+
+from typing import Any
 
 from unspool._utils.discovery import submodules
-from unspool.text.parsers.base import ToolFormat
 
 
-@lru_cache(maxsize=16)
-def format_of(template: str) -> ToolFormat | None:
-    """How a chat template writes calls; None if no family knows it. Of several, the longest opening tag wins."""
-    found: list[ToolFormat] = [
-        form for family in submodules(__name__) if hasattr(family, "detect") and (form := family.detect(template))
-    ]
-    return max(found, key=lambda form: len(form.opening), default=None)
+def from_family(function: str, *arguments: Any) -> Any:
+    found = (getattr(family, function)(*arguments) for family in submodules(__name__) if hasattr(family, function))
+    return next(filter(None, found), None)

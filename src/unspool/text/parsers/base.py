@@ -1,26 +1,95 @@
-"""The description of a tool call format, and the parser that reads calls out of a reply while it streams."""
+"""How a model family writes its reasoning, its answer and its tool calls. Each string is a pattern."""
 
-import re
-import secrets
-import string
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from unspool.text.phrases import partial_match
+from unspool.text.parsers.patterns import ID, INDEX, KEY, MARKER, NAME
+
+KINDS = ("string", "number", "boolean", "null", "array", "object")
+
+
+class Frame(NamedTuple):
+    before: str
+    after: str
+
+
+class Containers(NamedTuple):
+    """A notation's own way to write objects and arrays."""
+
+    object: Frame
+    array: Frame
+    items: Mapping[str, Frame]
+    """By the kind of an array's item."""
+
+
+@dataclass(frozen=True)
+class Notation:
+    """How a call's arguments are written."""
+
+    fields: Mapping[str, Frame]
+    """By the kind of its value, what stands around one argument."""
+    separator: str
+    strings: Literal["raw", "json", "python"]
+    """A raw string has no quotes or escapes, and ends where its frame does."""
+    nested: Containers | Literal["json", "python"]
+    braces: Frame | None = None
+    """Set if the arguments together are a JSON object."""
+
+
+def json_notation(separator: str = ", ", colon: str = ": ", braces: Frame | None = None) -> Notation:
+    fields = dict.fromkeys(KINDS, Frame(f'"{KEY}"{colon}', ""))
+    return Notation(fields, separator, "json", "json", braces or Frame("{", "}"))
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """A call is `opening`, `before_name`, its name, `before_arguments`, a JSON object, then `after_arguments`."""
+    """Calls are `first`, arguments, any number of `following` with arguments, and `closing`.
 
-    opening: str
-    """What tells calls from text. If empty, a reply that starts like a call is one."""
-    before_name: str
-    before_arguments: str
-    after_arguments: str
-    between: str | None
-    """What stands between two calls, in place of `opening`; None if a reply holds only one."""
-    closing: str = ""
+    Each lists its alternatives, the usual one first.
+    """
+
+    first: tuple[str, ...]
+    following: tuple[str, ...]
+    """Empty if a reply holds only one call."""
+    closing: tuple[str, ...]
+    notation: Notation
+
+    @property
+    def may_follow_text(self) -> bool:
+        """Without a marker in front, only a reply that starts like a call is one."""
+        return bool(MARKER.search(self.first[0].partition(NAME)[0]) or self.first[0].lstrip()[:1].isalpha())
+
+    def write(self, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
+        """For a template that does not write calls itself."""
+        if len(calls) > 1 and not self.following:
+            return "\n".join(self.write([call]) for call in calls)
+        text = ""
+        for index, (name, arguments) in enumerate(calls):
+            head = (self.following if index else self.first)[0].replace(INDEX, str(index))
+            text += head.replace(ID, f"call{index:05}").replace(NAME, name) + self._arguments(arguments)
+        return text + self.closing[0]
+
+    def _arguments(self, arguments: Mapping[str, Any]) -> str:
+        notation, fields = self.notation, []
+        if notation.braces:
+            return json.dumps(arguments, ensure_ascii=False)
+        for key, value in arguments.items():
+            before, after = (part.replace(KEY, key) for part in notation.fields[kind_of(value)])
+            is_raw = isinstance(value, str) and notation.strings == "raw"
+            fields.append(before + (value if is_raw else json.dumps(value, ensure_ascii=False)) + after)
+        return notation.separator.join(fields)
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What stands around the reasoning and the answer."""
+
+    reasoning: Frame | None = None
+    answer_openings: tuple[str, ...] = ()
+    """Set for a family that writes each part as a message with a header."""
+    answer_closings: tuple[str, ...] = ()
 
 
 class CallPiece(NamedTuple):
@@ -32,64 +101,6 @@ class CallPiece(NamedTuple):
     name: str | None = None
 
 
-class ToolCallParser:
-    """Relies on the grammar that shaped the reply: it finds the edges, and does not validate."""
-
-    def __init__(self, form: ToolFormat) -> None:
-        self.calls: list[dict[str, Any]] = []
-        """In OpenAI's form. If the reply is cut short, so are the last one's arguments."""
-        self._form = form
-        self._opening = form.opening or form.before_name
-        self._head = re.compile(rf"{re.escape(form.before_name)}([\w.-]+){re.escape(form.before_arguments)}")
-        self._held = ""
-        self._has_text = self._calling = False
-        self._depth: int | None = None  # within arguments
-        self._quoted = self._escaped = False
-
-    def push(self, text: str, *, last: bool = False) -> tuple[str, list[CallPiece]]:
-        """Returns the new text before any call, and the new pieces of calls."""
-        self._held += text
-        shown = "" if self._calling else self._text(last)
-        pieces = []
-        while self._calling and self._held:
-            if self._depth is not None:
-                pieces.append(CallPiece(len(self.calls) - 1, self._arguments()))
-                self.calls[-1]["function"]["arguments"] += pieces[-1].arguments
-            elif head := self._head.search(self._held):
-                id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))  # Mistral's templates want nine
-                pieces.append(CallPiece(len(self.calls), "", id, head[1]))
-                self.calls.append({"id": id, "type": "function", "function": {"name": head[1], "arguments": ""}})
-                self._held, self._depth = self._held[head.end() :], 0
-            else:
-                break
-        return shown, pieces
-
-    def _text(self, last: bool) -> str:
-        held = self._held
-        start = held.index(self._opening) if self._opening in held else None
-        if not self._form.opening and (self._has_text or not (start == 0 or partial_match(held, self._opening) == 0)):
-            start, safe = None, len(held)
-        else:
-            safe = len(held) if last else len(held[: partial_match(held, self._opening)].rstrip())
-        self._calling = start is not None
-        shown = held[:safe] if start is None else held[:start].rstrip()
-        self._held = held[safe:] if start is None else held[start + len(self._form.opening) :]
-        self._has_text = self._has_text or bool(shown)
-        return shown
-
-    def _arguments(self) -> str:
-        """Take what is held, as far as the end of the JSON object."""
-        assert self._depth is not None
-        end = len(self._held)
-        for at, character in enumerate(self._held):
-            if self._quoted:
-                self._quoted = self._escaped or character != '"'
-                self._escaped = character == "\\" and not self._escaped
-            else:
-                self._quoted = character == '"'
-                self._depth += (character in "{[") - (character in "}]")
-                if not self._depth:
-                    end, self._depth = at + 1, None
-                    break
-        taken, self._held = self._held[:end], self._held[end:]
-        return taken
+def kind_of(value: Any) -> str:
+    kinds = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+    return kinds.get(type(value), "null")

@@ -11,6 +11,7 @@ from unspool.engine.jobs.branch import Choice, FinishReason
 from unspool.frontend.events import Event, Finish, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
 from unspool.frontend.reply import Reply
 from unspool.sampling.logprobs import TokenLogprob, TokenReport
+from unspool.server.echo import PromptToken
 from unspool.server.protocols.openai.bodies import Completion, Generating
 from unspool.server.response import Chunk, ResponseEncoder
 
@@ -132,18 +133,44 @@ class ChatEncoder(_Encoder):
 class TextEncoder(_Encoder):
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
-    def __init__(self, body: Completion, model: Model, prompts: list[str], choices_each: int) -> None:
+    def __init__(
+        self,
+        body: Completion,
+        model: Model,
+        prompts: list[str],
+        scores: Sequence[Sequence[PromptToken]] | None,
+        choices_each: int,
+    ) -> None:
         super().__init__(body, model, choices_each)
+        self._scores = scores
         by_choice = [prompt for prompt in prompts for _ in range(choices_each)]
         self._echoes = by_choice if body.echo else [""] * len(by_choice)
         self._offsets = list(map(len, by_choice))
 
     def _choice(self, index: int, choice: Choice) -> dict[str, Any]:
         logprobs = None if choice.logprobs is None else self._logprobs(index, choice.logprobs)
+        if logprobs and (echoed := self._prompt_logprobs(index)):
+            logprobs = {key: echoed[key] + values for key, values in logprobs.items()}
         return {"text": self._echoes[index] + choice.text, "logprobs": logprobs}
 
     def _opening(self, index: int) -> dict[str, Any] | None:
-        return {"text": self._echoes[index], "logprobs": None} if self._echoes[index] else None
+        logprobs = self._prompt_logprobs(index)
+        return {"text": self._echoes[index], "logprobs": logprobs} if self._echoes[index] or logprobs else None
+
+    def _prompt_logprobs(self, index: int) -> dict[str, Any] | None:
+        if self._scores is None:
+            return None
+        tokens = self._scores[index // self._choices_each]
+        logprobs = [None if one.logprob is None else max(one.logprob, _IMPOSSIBLE) for one in tokens]
+        return {
+            "tokens": [one.text for one in tokens],
+            "token_logprobs": logprobs,
+            "top_logprobs": [
+                None if logprob is None else one.top | {one.text: logprob}
+                for one, logprob in zip(tokens, logprobs, strict=True)
+            ],
+            "text_offset": [one.offset for one in tokens],
+        }
 
     def _delta(self, index: int, event: Event) -> dict[str, Any]:
         text, reports = (event.text, event.logprobs) if isinstance(event, TextDelta) else ("", ())

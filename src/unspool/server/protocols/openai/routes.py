@@ -35,7 +35,7 @@ def router(service: Service) -> APIRouter:
             texts = [p if isinstance(p, str) else await run_in_threadpool(model.detokenize, p) for p in request.prompts]
         except InputError as error:
             raise api_error(error, "prompt") from None
-        encoder = TextEncoder(body, model, texts, service.num_choices(request.options))
+        encoder = TextEncoder(body, model, texts, request.scores, service.num_choices(request.options))
         return GenerationResponse(service, request, encoder, stream=bool(body.stream), ignored=ignored)
 
     @routes.get("/v1/models")

@@ -26,7 +26,8 @@ export async function* events(path, options) {
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const whole = (pending + read.value).split("\n\n");
     pending = whole.pop();
-    for (const event of whole.map((line) => JSON.parse(line.slice("data: ".length)))) {
+    const data = whole.filter((line) => line.startsWith("data: ")); // the others only keep the stream alive
+    for (const event of data.map((line) => JSON.parse(line.slice("data: ".length)))) {
       if (event.error) throw new Error(event.error.message);
       yield event;
     }

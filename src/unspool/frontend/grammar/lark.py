@@ -1,0 +1,104 @@
+"""Write a grammar in llguidance's Lark.
+
+Its lexer is greedy and never backs up, so literal text is written one character at a time, and free text is one lexeme
+with the marker that ends it.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from unspool.backends.tokenizer import Tokenizer
+from unspool.text.parsers.patterns import ID, INDEX, MARKER, PLACEHOLDER
+
+ANY_TEXT = "/(?s:.*)/"
+NOTHING = '""'
+
+_SLOTS = {ID: "/[A-Za-z0-9_]{1,32}/", INDEX: "/[0-9]{1,4}/"}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def either(alternatives: Iterable[str]) -> str:
+    return f"({' | '.join(one or NOTHING for one in dict.fromkeys(alternatives))})"
+
+
+class LarkWriter:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._names: dict[tuple[str, str], str] = {}
+        self._lines: list[str] = []
+        self._count = 0
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"r{self._count}"
+
+    def define(self, head: str, body: str) -> None:
+        self._lines.append(f"{head}: {body}")
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        """The name of a rule with this body."""
+        if (body, attributes) not in self._names:
+            self._names[body, attributes] = name = self.new_name()
+            self.define(name + attributes, body or NOTHING)
+        return self._names[body, attributes]
+
+    def lexeme(self, body: str) -> str:
+        if (body, "lexeme") not in self._names:
+            self._names[body, "lexeme"] = name = self.new_name().upper()
+            self.define(name, body)
+        return self._names[body, "lexeme"]
+
+    def plain(self, text: str) -> str:
+        """Users' text, in which nothing is a control token."""
+        return " ".join(map(quoted, text))
+
+    def literal(self, pattern: str, slots: Mapping[str, str] | None = None) -> str:
+        """`slots` has what stands for each placeholder. A grammar matches a control token only by its id."""
+        tokenizer, written = self._tokenizer, []
+        for at, part in enumerate(PLACEHOLDER.split(pattern)):
+            if at % 2:
+                written.append({**_SLOTS, **(slots or {})}[part])
+            elif part:
+                pieces = re.split(f"({tokenizer.control_pattern.pattern})", part)
+                body = [
+                    f"<[{tokenizer.added_tokens[one]}]>" if odd % 2 else self.plain(one)
+                    for odd, one in enumerate(pieces)
+                ]
+                written.append(self.rule(" ".join(filter(None, body))))
+        return " ".join(written)
+
+    def lead(self, pattern: str) -> str:
+        """The text of a pattern before its first control token or placeholder."""
+        return self._tokenizer.control_pattern.split(PLACEHOLDER.split(pattern)[0])[0]
+
+    def text_before(self, pattern: str, body: str = ANY_TEXT, excluded: Sequence[str] = ()) -> tuple[str, str]:
+        """Text that fits `body`, with as much of a pattern as ends it. Also returns the rest of the pattern.
+
+        Free text does not start with one of `excluded`.
+        """
+        lead, is_free = self.lead(pattern), body == ANY_TEXT
+        body = self.text_unless(excluded) if is_free else body
+        if not lead.strip() or (
+            self._tokenizer.control_pattern.match(pattern[len(lead) :]) and not MARKER.search(lead.rstrip("</"))
+        ):
+            return self.lexeme(f"({body}) {quoted(lead)}" if lead else body), pattern[len(lead) :]
+        marker = MARKER.search(lead)
+        end = lead[: marker.end()] if marker else lead
+        if is_free:
+            return self.rule(self.lexeme(f"({body}) {quoted(end)}"), "[lazy]"), pattern[len(end) :]
+        return self.lexeme(f"(({body}) & ~({ANY_TEXT} {quoted(end.strip())} {ANY_TEXT})) {quoted(end)}"), pattern[
+            len(end) :
+        ]
+
+    def text_unless(self, starts: Sequence[str]) -> str:
+        """Any text that does not begin with one of `starts`, or with whitespace and one."""
+        if not (starts := [start for start in starts if start]):
+            return ANY_TEXT
+        return rf"{ANY_TEXT} & ~(/\s*/ {either(map(quoted, starts))} {ANY_TEXT})"

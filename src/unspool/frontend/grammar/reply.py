@@ -1,0 +1,165 @@
+"""From a request to its compiled constraint."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+
+from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import OptionError
+from unspool.frontend.grammar.arguments import ArgumentGrammar
+from unspool.frontend.grammar.lark import ANY_TEXT, LarkWriter, either, quoted
+from unspool.frontend.options import Options
+from unspool.frontend.request import Prompt, ToolChoice
+from unspool.sampling.constraints.grammar import Source, check_size, source_of
+from unspool.sampling.constraints.matcher import Constraint
+from unspool.sampling.constraints.normalize import normalize
+from unspool.text.parsers.base import Frame
+from unspool.text.parsers.patterns import NAME
+
+_SPACE = r"(/[ \n]/){0,2}"
+_FAULTS = {"patternProperties": "patternProperty", "pattern": "regex|lookaround", "multipleOf": "multipleOf"}
+"""Keywords that the compiler supports only in part, each with what it says then."""
+
+
+def compile_constraint(prompt: Prompt, options: Options, tokenizer: Tokenizer) -> tuple[Constraint | None, list[str]]:
+    """Also returns the schemas' keywords that it does not enforce."""
+    kind = options.constraint or "tools"
+    if not options.constraint and not prompt.tools:
+        return None, []
+    without: list[str] = []
+    while True:
+        parts, relaxed = _sources(prompt, options, tokenizer, without)
+        try:
+            return Constraint.compile(kind, parts, tokenizer, prompt.prefill), sorted(relaxed)
+        except OptionError as error:
+            faults = [key for key, sign in _FAULTS.items() if key not in without and re.search(sign, str(error))]
+            if not faults or not (options.json_schema or prompt.tools):
+                raise
+            without.append(faults[0])
+
+
+def _sources(
+    prompt: Prompt, options: Options, tokenizer: Tokenizer, without: Collection[str]
+) -> tuple[dict[str, Source], set[str]]:
+    parts, relaxed = dict[str, Source](), set[str]()
+    if (kind := options.constraint) and not (prompt.tools and prompt.tools.is_required):
+        check_size(kind, value := getattr(options, kind))
+        if kind == "json_schema":
+            given = json.loads(value)
+            value, found = normalize(given, without)
+            value = {**value, "x-guidance": given["x-guidance"]} if value and "x-guidance" in given else value
+            relaxed |= _allowed(found, "json_schema", strict=options.strict)
+        parts["answer"] = source_of(kind, value, tokenizer)
+    layout = prompt.layout
+    if not prompt.tools and not (layout and (layout.reasoning or layout.format.answer_openings)):
+        return parts, relaxed
+    grammar = _ReplyGrammar(prompt, tokenizer, has_answer=bool(parts))
+    calls = grammar.arguments(prompt.tools, without, strict=options.strict) if prompt.tools else {}
+    return {"reply": {"format": "lark", "text": grammar.text(calls)}, **parts}, relaxed | grammar.relaxed
+
+
+def _allowed(relaxed: Collection[str], what: str, *, strict: bool) -> set[str]:
+    if strict and relaxed:
+        raise OptionError(
+            f"The {what} is strict, but {', '.join(sorted(relaxed))} cannot be enforced. Remove that, or strict."
+        )
+    return set(relaxed)
+
+
+class _ReplyGrammar:
+    def __init__(self, prompt: Prompt, tokenizer: Tokenizer, *, has_answer: bool) -> None:
+        assert prompt.layout is not None
+        self.relaxed: set[str] = set()
+        self._writer, self._layout, self._tools, self._has_answer = (
+            LarkWriter(tokenizer),
+            prompt.layout,
+            prompt.tools,
+            has_answer,
+        )
+        self._openings = () if prompt.prefill else prompt.layout.format.answer_openings
+
+    def arguments(self, tools: ToolChoice, without: Collection[str], *, strict: bool) -> dict[str, str]:
+        """By name, the rule for each tool's arguments. One whose schema nothing fits cannot be called."""
+        rules = {}
+        for name, given in tools.schemas.items():
+            schema, relaxed = normalize(given, without)
+            grammar = ArgumentGrammar(self._writer, tools.format.notation, schema)
+            if rule := grammar.rule():
+                rules[name] = rule
+            self.relaxed |= _allowed(relaxed | grammar.relaxed, f"tool {name}", strict=strict or name in tools.strict)
+        if not rules:
+            raise OptionError(
+                "The tools' parameters fit no object, so none can be called. Give each a schema of type object."
+            )
+        return rules
+
+    def text(self, arguments: Mapping[str, str]) -> str:
+        writer, block = self._writer, self._layout.reasoning
+        heads = self._tools.format.first if self._tools else ()
+        unthinking = [writer.lead(block.before)] if block and not self._layout.is_open else []
+        after = self._body(heads, arguments, [])
+        if block is None:
+            return writer.text(after)
+        thinking = f"{self._reasoning(block)} {_SPACE} {after}"
+        return writer.text(
+            thinking if self._layout.is_open else either([thinking, self._body(heads, arguments, unthinking)])
+        )
+
+    def _reasoning(self, block: Frame) -> str:
+        writer = self._writer
+        may_be_text = self._tools and not (self._tools.is_required or self._has_answer or self._openings)
+        if self._layout.is_open:
+            opening = ""
+        elif may_be_text and writer.lead(block.before) == block.before:  # only the whole opening rules free text out
+            opening = writer.lexeme(rf"/\s{{0,2}}/ {quoted(block.before)}")
+        else:
+            opening = f"{_SPACE if self._tools else ''} {writer.literal(block.before)}"
+        text, rest = writer.text_before(block.after)
+        return f"{opening} {text} {writer.literal(rest)}"
+
+    def _body(self, heads: tuple[str, ...], arguments: Mapping[str, str], excluded: list[str]) -> str:
+        """All after the reasoning. Free text does not start with one of `excluded`."""
+        writer, tools, form = self._writer, self._tools, self._layout.format
+        opening = either(map(writer.literal, self._openings)) if self._openings else ""
+        calls = (
+            [f"{_SPACE} {self._calls([head if self._openings else head.lstrip() for head in heads], arguments)}"]
+            if tools
+            else []
+        )
+        if tools and tools.is_required:
+            return calls[0]
+        if self._has_answer:
+            return either([f"{opening} @answer", *calls])
+        assert tools is not None
+        bare = [head.lstrip() for head in heads]
+        if self._openings:
+            endings = [writer.lexeme(ANY_TEXT)]
+            for text, rest in map(writer.text_before, form.answer_closings):
+                endings.append(f"{text} {writer.literal(rest)} ({calls[0]} | {opening} {writer.lexeme(ANY_TEXT)})?")
+            return either([f"{opening} {either(endings)}", *calls])
+        if not tools.format.may_follow_text:
+            lead = writer.lead(bare[0])
+            rest = self._calls([head.removeprefix(lead) for head in bare], arguments)
+            start = writer.lexeme(rf"/\s{{0,2}}/ {quoted(lead)}") if lead else ""
+            return either([writer.lexeme(writer.text_unless([*excluded, lead])), f"{start} {rest}"])
+        free = writer.text_unless(excluded)
+        endings = [writer.lexeme(free)]
+        for pattern in [*bare, *form.answer_closings]:
+            text, rest = writer.text_before(pattern, excluded=excluded)
+            endings.append(f"{text} {self._calls([rest], arguments) if pattern in bare else writer.literal(rest)}")
+        return either(endings)
+
+    def _calls(self, heads: list[str], arguments: Mapping[str, str]) -> str:
+        assert self._tools is not None
+        writer, form = self._writer, self._tools.format
+
+        def one(patterns: Collection[str]) -> str:
+            named = {name: {NAME: writer.rule(writer.plain(name))} for name in arguments}
+            alternatives = [
+                f"{either(writer.literal(head, named[name]) for head in patterns)} {rule}"
+                for name, rule in arguments.items()
+            ]
+            return writer.rule(either(alternatives))
+
+        more = f"{one(form.following)}*" if form.following and self._tools.allows_several else ""
+        return writer.rule(f"{one(heads)} {more} {either(map(writer.literal, form.closing))} {_SPACE}")

@@ -1,0 +1,102 @@
+"""What a chat template shows of its model's replies: how they end, reason and call tools."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from unspool.backends.tokenizer import Tokenizer
+from unspool.errors import TemplateError
+from unspool.text import jinja
+from unspool.text.parsers import from_family, probe
+from unspool.text.parsers.base import ReplyFormat, ToolFormat
+from unspool.text.parsers.hermes import HERMES
+from unspool.text.reshaping import Entry
+from unspool.text.tool_history import ToolSupport
+
+_QUESTION = "zqquestion"
+_PARAMETERS = {
+    "type": "object",
+    "properties": {key: {"type": "string", "description": "d"} for key in probe.KEYS},
+    "required": [probe.KEYS[0]],
+}
+_TOOLS = {
+    "tools": [
+        {"type": "function", "function": {"name": name, "description": "d", "parameters": _PARAMETERS}}
+        for name in probe.NAMES
+    ]
+}
+
+
+class TemplateFormats:
+    def __init__(
+        self, render: Callable[[Sequence[Entry], Mapping[str, Any], bool], str], source: str, tokenizer: Tokenizer
+    ) -> None:
+        """`render` takes messages, variables, and whether to end with the prompt for a reply."""
+        self._render, self._source, self._tokenizer = render, source, tokenizer
+
+    @cached_property
+    def eog_ids(self) -> frozenset[int]:
+        tokenizer = self._tokenizer
+        found = {*tokenizer.eog_ids, tokenizer.bos_id if tokenizer.bos_id in tokenizer.control_ids else None}
+        after = (self._after_question({"content": _QUESTION}, {}) or "").partition(_QUESTION)[2]
+        closer = tokenizer.control_pattern.match(after.lstrip())
+        block = self._reply_format(()).reasoning
+        if closer and not (block and closer[0] in block.after):  # one that closes the reasoning too ends no reply
+            found.add(tokenizer.added_tokens[closer[0]])
+        return frozenset(token for token in found if token is not None)
+
+    @cached_property
+    def reply(self) -> ReplyFormat:
+        return self._reply_format(self._ends)
+
+    @cached_property
+    def tools(self) -> ToolSupport:
+        lists_tools = probe.NAMES[1] in self._whole([], _TOOLS, prompt=True)
+        for as_text, null in ((False, False), (True, False), (False, True), (True, True)):
+            support = ToolSupport(HERMES, lists_tools, True, as_text, null)
+            if derived := self._derived(support):
+                form = from_family("tool_format", self._source, derived) or derived
+                refuses_ids = self._after_question(self._message(support, {}, "call_1"), _TOOLS) is None
+                return replace(support, format=form, wants_short_ids=refuses_ids)
+        own = from_family("tool_format", self._source, None)
+        return ToolSupport(own or HERMES, lists_tools and bool(own or "<tool_call>" in self._source))
+
+    @cached_property
+    def _ends(self) -> list[str]:
+        return [self._tokenizer.decode([token]) for token in self.eog_ids]
+
+    def _reply_format(self, ends: Sequence[str]) -> ReplyFormat:
+        own: ReplyFormat | None = from_family("reply_format", self._source)
+        return own or probe.derive_reply(lambda message: self._after_question(message, {}), self._source, ends)
+
+    def _derived(self, support: ToolSupport) -> ToolFormat | None:
+        def render(message: Mapping[str, Any] | None) -> str | None:
+            if message and "tool_calls" in message:
+                calls = [
+                    self._message(support, call["function"]["arguments"], call["id"], call["function"]["name"])
+                    for call in message["tool_calls"]
+                ]
+                message = calls[0] | {"tool_calls": [one["tool_calls"][0] for one in calls]}
+            return self._after_question(message, _TOOLS)
+
+        return probe.derive_tools(render, self.reply, self._ends)
+
+    @staticmethod
+    def _message(support: ToolSupport, arguments: Any, id: str, name: str = probe.NAMES[0]) -> dict[str, Any]:
+        function = {"name": name, "arguments": json.dumps(arguments) if support.wants_text_arguments else arguments}
+        calls = [{"id": id, "type": "function", "function": function}]
+        return {"content": None if support.wants_null_content else "", "tool_calls": calls}
+
+    def _after_question(self, message: Mapping[str, Any] | None, variables: Mapping[str, Any]) -> str | None:
+        text = self._whole([{"role": "assistant", **message}] if message else [], variables, prompt=not message)
+        return text.partition(_QUESTION)[2] if text else None
+
+    def _whole(self, reply: list[Entry], variables: Mapping[str, Any], *, prompt: bool) -> str:
+        try:
+            return self._render([{"role": "user", "content": _QUESTION}, *reply], variables, prompt)
+        except jinja.Runaway:
+            raise
+        except TemplateError:
+            return ""

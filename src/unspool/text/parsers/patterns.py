@@ -1,0 +1,54 @@
+"""Patterns: the literal text around the parts of a reply, with placeholders for what varies."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+import regex
+
+NAME, ID, INDEX, KEY = "\ufdd2", "\ufdd3", "\ufdd4", "\ufdd5"
+"""A function's name, a call's id, its number in the reply, and an argument's name."""
+PLACEHOLDER = re.compile(f"([{NAME}{ID}{INDEX}{KEY}])")
+MARKER = re.compile(rf"</?[^<>\s{NAME}{ID}{INDEX}{KEY}]+>?|\[/?[A-Z_]+\]")
+"""What looks like a tag or a special token."""
+
+_ATOM = re.compile(rf"{MARKER.pattern}|\w+|(?s:.)")
+_SPACE = r"\s{0,32}"
+_VARIABLE = {
+    NAME: r"(?P<name>[\w.-]{1,128}+)",
+    ID: r"[\w.:-]{1,64}",
+    INDEX: r"\d{1,4}",
+}
+
+
+def atoms(text: str) -> list[str]:
+    """Markers, words and single characters. Two renderings are never compared inside one."""
+    return _ATOM.findall(text)
+
+
+def common_start(*texts: str) -> str:
+    return _common([atoms(text) for text in texts], 1)
+
+
+def common_end(*texts: str) -> str:
+    return _common([atoms(text)[::-1] for text in texts], -1)
+
+
+def _common(split: Sequence[list[str]], direction: int) -> str:
+    count = next((at for at, column in enumerate(zip(*split, strict=False)) if len(set(column)) > 1), None)
+    return "".join(min(split, key=len)[:count][::direction])
+
+
+@lru_cache(maxsize=1024)
+def compiled(pattern: str, lead: str = _SPACE, ahead: str = "") -> "regex.Pattern[str]":
+    """A pattern with any whitespace between its parts. `lead` and `ahead` are regular expressions around it."""
+    parts = re.split(rf"(\s+|[{NAME}{ID}{INDEX}{KEY}])", pattern.strip())
+    source = ""
+    for part, following in zip(parts, [*parts[1:], ""], strict=True):
+        if part == KEY:
+            source += r"(?P<key>[^<>\n]{1,256}?)" if following else r"(?P<key>[^<>\s]{1,256}+)"
+        else:
+            source += _SPACE if part.isspace() else _VARIABLE.get(part) or regex.escape(part)
+    if not ahead and pattern.rstrip().endswith((NAME, KEY)):
+        ahead = "(?s:.)"  # until then the name may go on
+    return regex.compile(lead + source + (f"(?={ahead})" if ahead else ""))

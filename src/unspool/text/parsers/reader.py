@@ -1,0 +1,140 @@
+"""Set a reply's reasoning, answer and tool calls apart while it streams."""
+
+import secrets
+import string
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import regex
+
+from unspool.text.parsers.arguments import ArgumentReader
+from unspool.text.parsers.base import CallPiece, Frame, ReplyFormat, ToolFormat
+from unspool.text.parsers.harmony import HARMONY
+from unspool.text.parsers.patterns import MARKER, compiled
+from unspool.text.parsers.reasoning import blocks_of
+from unspool.text.parsers.scanner import Patterns, Reading, Scanner
+
+_END = regex.compile(r"\s{0,32}\Z(?!(?s:.))")
+
+
+class Pieces(NamedTuple):
+    reasoning: list[str]
+    text: list[str]
+    calls: list[CallPiece]
+
+
+class ReplyReader:
+    """A reasoning block counts only at the start of a reply, or of a message in it. Whitespace there is dropped."""
+
+    def __init__(
+        self,
+        form: ReplyFormat,
+        opened: Frame | None = None,
+        tools: ToolFormat | None = None,
+        schema_of: Callable[[str], Any] = lambda name: {},
+    ) -> None:
+        """`opened` is the reasoning block that the prompt ends in. `schema_of` gives a tool's normalized schema."""
+        self.calls: list[dict[str, Any]] = []
+        """In OpenAI's form. If the reply is cut short, so are the last one's arguments."""
+        self._form, self._tools, self._schema_of = form, tools, schema_of
+        self._thoughts: list[str] | None = None
+        self._has_text = False
+        self._new = Pieces([], [], [])
+        self._scanner = Scanner()
+        self._reading = self._reply(opened)
+
+    @property
+    def reasoning(self) -> str | None:
+        return None if self._thoughts is None else "".join(self._thoughts).strip()
+
+    def push(self, text: str, *, last: bool = False) -> Pieces:
+        """Returns what is new."""
+        self._scanner.text += text
+        self._scanner.has_ended = last
+        next(self._reading, None)
+        new, self._new = self._new, Pieces([], [], [])
+        return new
+
+    def _heads(self, patterns: tuple[str, ...]) -> Patterns:
+        ahead = r"\s{0,32}\{" if self._tools and self._tools.notation.braces else ""
+        return [compiled(pattern, ahead=ahead) for pattern in patterns]
+
+    def _reply(self, opened: Frame | None) -> Reading[None]:
+        scanner, form, blocks = self._scanner, self._form, blocks_of(self._form)
+        framed = form if form.answer_openings else HARMONY
+        heads = self._heads(self._tools.first) if self._tools else []
+        thinking, answering = [compiled(block.before) for block in blocks], list(map(compiled, framed.answer_openings))
+        while True:
+            if opened is None:
+                yield from scanner.skip_space()
+                is_first = self._thoughts is None and not self._has_text
+                if (is_first or form.answer_openings) and (found := (yield from scanner.match(thinking))):
+                    opened = blocks[found.number]
+            if opened is not None:
+                self._thoughts = [*self._thoughts, "\n"] if self._thoughts else []
+                if not (yield from scanner.until([compiled(opened.after, "")], self._think)):
+                    self._think(self._unmarked_rest())
+                    return
+                opened = None
+                continue
+            closings = framed.answer_closings if (yield from scanner.match(answering)) else None
+            call = None if closings is not None else (yield from scanner.match(heads))
+            if call is None:
+                if scanner.has_ended and form.answer_openings and closings is None:
+                    scanner.text = self._unmarked_rest()
+                yield from scanner.skip_space()
+                if self._has_text and (yield from scanner.has_more()):
+                    self._say("\n\n")
+                later = heads if self._tools and self._tools.may_follow_text else []
+                ends = [
+                    *later,
+                    *(compiled(end, "") for end in (form.answer_closings if closings is None else closings)),
+                ]
+                if (call := (yield from scanner.until(ends, self._say))) is None:
+                    self._say(self._unmarked_rest())
+                    return
+                if call.number >= len(later):
+                    continue
+            yield from self._calls(call.groups["name"])
+            return
+
+    def _calls(self, name: str) -> Reading[None]:
+        assert self._tools is not None
+        tools, following = self._tools, self._heads(self._tools.following)
+        ends = [*following, *(compiled(closing) if closing else _END for closing in tools.closing)]
+        while True:
+            id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))  # Mistral's templates want nine
+            self._new.calls.append(CallPiece(len(self.calls), "", id, name))
+            self.calls.append({"id": id, "type": "function", "function": {"name": name, "arguments": ""}})
+            yield from ArgumentReader(self._scanner, tools.notation, self._schema_of(name), self._argue).read(ends)
+            if (found := (yield from self._scanner.until(following, len))) is None:
+                return
+            name = found.groups["name"]
+
+    def _unmarked_rest(self) -> str:
+        """What was held back at the end, unless the reply was cut short after a whole marker."""
+        marker = MARKER.match(self._scanner.text.lstrip())
+        return "" if marker and marker[0].endswith((">", "]", "=")) else self._scanner.text
+
+    def _think(self, text: str) -> None:
+        assert self._thoughts is not None
+        self._thoughts.append(text)
+        self._new.reasoning.append(text)
+
+    def _say(self, text: str) -> None:
+        self._has_text = self._has_text or bool(text)
+        self._new.text.append(text)
+
+    def _argue(self, text: str) -> None:
+        if text:
+            self.calls[-1]["function"]["arguments"] += text
+            self._new.calls.append(CallPiece(len(self.calls) - 1, text))
+
+
+def split_reasoning(text: str) -> tuple[str | None, str]:
+    """A whole reply's reasoning, if it has any, and its answer."""
+    if not text.lstrip().startswith(("<", "[")):
+        return None, text
+    reader = ReplyReader(ReplyFormat())
+    answer = "".join(reader.push(text, last=True).text)
+    return reader.reasoning, answer
