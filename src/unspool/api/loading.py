@@ -3,6 +3,7 @@
 import os
 import warnings
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Unpack
 
 from unspool._utils import extras, files
@@ -14,6 +15,7 @@ from unspool.errors import OptionError, UnspoolWarning
 from unspool.frontend import options as request_options
 from unspool.frontend.keywords import LoadOptions
 from unspool.hub import kinds, names, resolve
+from unspool.hub.store import StoredModel
 from unspool.text import jinja
 
 
@@ -35,18 +37,30 @@ def load(source: Any = None, *, tokenizer: Any = None, **options: Unpack[LoadOpt
     defaults = request_options.checked(given)
     request_options.resolve({}, defaults)
     template = _template(settings.template)
-    name = None if loaded else names.parse(source)
-    backend = _wrap(source, tokenizer, settings) if name is None else _open(name, settings)
+    if loaded:
+        name, backend = "", _wrap(source, tokenizer, settings)
+    elif isinstance(source, StoredModel):  # from a server, which has found its files and must fetch nothing
+        name, backend = source.name, _open_stored(source, settings)
+    else:
+        name, backend = str(parsed := names.parse(source)), _open(parsed, settings)
     try:
         small = _draft_model(settings, backend)
     except BaseException:
         backend.close()
         raise
-    return Model(backend, defaults, template, ":".join(map(str, filter(None, name or ()))), small)
+    return Model(backend, defaults, template, name, small)
 
 
 def _open(name: names.ModelName, settings: Settings) -> Backend:
-    return _open_gguf(name, settings) if settings.backend == "llama.cpp" else _open_folder(name, settings)
+    return _open_stored(locate(name, settings), settings)
+
+
+def locate(name: names.ModelName, settings: Settings) -> StoredModel:
+    """Its files for the chosen backend, fetched and converted if need be."""
+    if settings.backend == "llama.cpp":
+        return replace(resolve.gguf_for(name), name=str(name))
+    extras.require("transformers", "The transformers backend")
+    return StoredModel(str(name), "", resolve.folder_for(name, code=settings.trust_remote_code))
 
 
 def _draft_model(settings: Settings, target: Backend) -> Backend | None:
@@ -67,22 +81,21 @@ def _draft_model(settings: Settings, target: Backend) -> Backend | None:
     return small
 
 
-def _open_gguf(name: names.ModelName, settings: Settings) -> Backend:
-    found = resolve.gguf_for(name)
+def _open_stored(found: StoredModel, settings: Settings) -> Backend:
+    if settings.backend != "llama.cpp":
+        return _open_folder(found.name, found.path, settings)
     from unspool.backends.llamacpp.loader import open_gguf
 
     return open_gguf(found.path, settings, found.projector)
 
 
-def _open_folder(name: names.ModelName, settings: Settings) -> Backend:
-    extras.require("transformers", "The transformers backend")
-    folder = resolve.folder_for(name, code=settings.trust_remote_code)
+def _open_folder(name: str, folder: Path, settings: Settings) -> Backend:
     config = kinds.read_settings(folder / "config.json")
-    kinds.require_causal(str(name.place), config)
+    kinds.require_causal(name, config)
     from unspool.backends.transformers import loader
 
     if not settings.trust_remote_code and not loader.knows(config.get("model_type")):
-        kinds.require_no_code(str(name.place), config)
+        kinds.require_no_code(name, config)
     return loader.open_folder(folder, settings)
 
 

@@ -31,9 +31,13 @@ def load_embedder(
     The default is all-MiniLM-L6-v2, for English; "multilingual" names one for fifty languages. `context` is the length
     of a window, by default the one that it was trained for. The other options are as for `load`.
     """
-    source = _NICKNAMES.get(str(source), source) or DEFAULT_EMBEDDER
+    source = embedder_name(source)
     settings = Settings(context=context, threads=threads, gpu_layers=gpu_layers, kernels=kernels)
     return Embedder(_open(source, settings, reranker=False), str(source))
+
+
+def embedder_name(source: StrPath | None) -> StrPath:
+    return _NICKNAMES.get(str(source), source) or DEFAULT_EMBEDDER
 
 
 def load_reranker(

@@ -41,6 +41,10 @@ class _Encoder:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name}>"
 
+    def count_tokens(self, texts: Iterable[str]) -> int:
+        """Of all the texts together, without the marks around each."""
+        return sum(map(len, self._backend.tokenize(_checked(texts))))
+
     def close(self) -> None:
         """Free the model's memory."""
         self._backend.close()

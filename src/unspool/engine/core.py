@@ -121,8 +121,8 @@ class EngineCore:
         accepted: dict[Sequence, int] = {}
         for (sequence, chunk), logits in zip(batch, results, strict=True):
             if chunk.num_logits and sequence.job not in failed:
-                times, started = sequence.job.times, time.thread_time()
-                times.first_logits, times.last_logits = times.first_logits or now, now
+                sequence.job.times.note_logits(now)
+                started = time.thread_time()
                 try:
                     accepted[sequence] = self._sample(sequence, logits)
                 except BaseException as error:  # users' code may even call sys.exit

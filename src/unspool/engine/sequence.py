@@ -3,6 +3,7 @@
 import copy
 import enum
 from abc import ABC, abstractmethod
+from array import array
 from dataclasses import dataclass, field, replace
 
 from unspool.backends.base import Logits
@@ -97,6 +98,13 @@ class JobTimes:
     last_logits: float = 0
     num_prefilled: int = 0
     """The tokens computed between the first two."""
+    intervals: "array[float]" = field(default_factory=lambda: array("f"))
+    """Seconds from each step that gave it logits to the next."""
+
+    def note_logits(self, now: float) -> None:
+        if 0 < self.last_logits < now:
+            self.intervals.append(now - self.last_logits)
+        self.first_logits, self.last_logits = self.first_logits or now, now
 
 
 class Job(ABC):

@@ -8,7 +8,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from unspool.engine.jobs.generation import GenerationResult
-from unspool.engine.sequence import Job
+from unspool.engine.sequence import Job, JobTimes
 from unspool.engine.thread import Engine
 from unspool.frontend.events import Event, Finish, TextDelta, Timings, Usage
 from unspool.frontend.parser import ReplyParser
@@ -21,8 +21,10 @@ class OutputStream:
         """If it is `held`, readers learn of its end only after `release`. That lets a chat commit the reply first."""
         self.relaxed: list[str] = []
         """Keywords of its schemas that are not enforced. Known once it has started."""
+        self.prompt_tokens = 0
+        self.created = time.perf_counter()
+        self.times = JobTimes()
         self._engine = engine
-        self._created = time.perf_counter()
         self._changed = threading.Condition()
         self._job: Job | None = None
         self._cancel_on_attach = False
@@ -33,7 +35,6 @@ class OutputStream:
         self._async_waiters: list[tuple[asyncio.AbstractEventLoop, asyncio.Event, bool]] = []
 
         self._parsing = threading.Lock()  # its own lock, so that the engine never waits for a parser
-        self._prompt_tokens = 0
         self._parsers: list[ReplyParser] = []
         self._num_parsed = 0
         self._events: list[tuple[int, Event]] = []
@@ -41,7 +42,7 @@ class OutputStream:
 
     def attach(self, job: Job, prompt: Prompt, num_choices: int) -> None:
         """Call before the job is submitted."""
-        self._prompt_tokens = prompt.total_tokens
+        self.prompt_tokens, self.times = prompt.total_tokens, job.times
         if prompt.layout is not None:
             self._parsers = [ReplyParser(prompt.layout, prompt.tools) for _ in range(num_choices)]
         with self._changed:
@@ -107,7 +108,7 @@ class OutputStream:
     def usage(self) -> Usage:
         result = self.result()
         generated = sum(len(choice.tokens) for choice in result.choices)
-        return Usage(self._prompt_tokens, generated, result.num_cached, result.window.dropped)
+        return Usage(self.prompt_tokens, generated, result.num_cached, result.window.dropped)
 
     def timings(self) -> Timings:
         result = self.result()
@@ -115,8 +116,8 @@ class OutputStream:
         decoded = sum(max(0, len(choice.tokens) - 1) for choice in result.choices)
         prefill, decoding = times.first_logits - times.started, times.last_logits - times.first_logits
         return Timings(
-            max(0.0, times.started - self._created),
-            max(0.0, times.first_logits - self._created),
+            max(0.0, times.started - self.created),
+            max(0.0, times.first_logits - self.created),
             times.num_prefilled / prefill if prefill > 0 else 0.0,
             decoded / decoding if decoding > 0 else 0.0,
         )

@@ -34,6 +34,9 @@ class ModelName(NamedTuple):
     tag: str | None
     """A quantisation, or the path of a GGUF file in the repository."""
 
+    def __str__(self) -> str:
+        return ":".join(map(str, filter(None, self)))
+
 
 def parse(source: StrPath | None) -> ModelName:
     if source is None:

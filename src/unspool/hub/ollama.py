@@ -17,13 +17,26 @@ def _stores() -> list[Path]:
     return [Path(chosen)] if chosen else [Path.home() / ".ollama/models", Path("/usr/share/ollama/.ollama/models")]
 
 
+def names() -> list[str]:
+    """As `ollama list` writes them."""
+    found = [path.parts[-4:] for store in _stores() for path in _manifests(store)]
+    full = (f"{host}/{owner}/{name}:{tag}" for host, owner, name, tag in found)
+    return [name.removeprefix(f"{_HOSTS[0]}/").removeprefix("library/") for name in full]
+
+
+def _manifests(store: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted((store / "manifests").glob("*/*/*/*"))
+    return []
+
+
 def find(name: str, tag: str | None) -> tuple[Path, Path | None] | None:
     """The weights, and the projector if there is one. Names and tags match in any letter case."""
     wanted = f"{name}/{tag or 'latest'}".lower()
     spellings = {wanted, f"{_HOSTS[0]}/library/{wanted}", *(f"{host}/{wanted}" for host in _HOSTS)}
     for store in _stores():
         with suppress(OSError, ValueError, LookupError, TypeError):
-            for manifest in sorted((store / "manifests").glob("*/*/*/*")):
+            for manifest in _manifests(store):
                 if manifest.relative_to(store / "manifests").as_posix().lower() in spellings:
                     layers = json.loads(manifest.read_bytes())["layers"]
                     blobs = {

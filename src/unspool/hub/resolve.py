@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from unspool._utils import files
@@ -10,7 +11,7 @@ from unspool.errors import ModelError
 from unspool.hub import names, ollama
 from unspool.hub.kinds import ENCODERS, Purpose, read_settings
 from unspool.hub.names import ModelName
-from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel
+from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel, model_folders
 
 _DEFAULT_TAG = "Q8_0"
 _SIDE_FILES = (".json", ".jinja", ".model", "merges.txt", "vocab.txt", ".tiktoken")
@@ -29,6 +30,13 @@ def gguf_for(name: ModelName, purpose: Purpose = "generate") -> StoredModel:
         return StoredModel(place, tag or "", *found)
     with kept.locked():
         return kept.find(tag or UNTAGGED) or kept.record(tag or UNTAGGED, _fetch(place, tag, kept, purpose))
+
+
+def kept_models() -> list[StoredModel]:
+    """All that Unspool and Ollama keep on this machine, each under its full name."""
+    own = [replace(one, name=f"{one.name}:{one.tag}") for folder in model_folders() for one in folder.models()]
+    theirs = ((name, ollama.find(*name.rsplit(":", 1))) for name in ollama.names())
+    return own + [StoredModel(name, "", *found) for name, found in theirs if found]
 
 
 def folder_for(name: ModelName, *, code: bool = False) -> Path:

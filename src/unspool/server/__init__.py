@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server, and the web page. `app.create_app` is the way in."""
+"""The HTTP server and the web page. `app.create_app` is the way in."""

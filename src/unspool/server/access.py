@@ -5,6 +5,7 @@ import ipaddress
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from itertools import product
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -12,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from unspool.server.accounts import ANONYMOUS
 from unspool.server.errors import APIError
 
-_OPEN = re.compile(r"/(health|openapi\.json|static/[\w.-]+)?")  # these hold nothing of anyone's
+_OPEN = re.compile(r"/(health|ready|openapi\.json|static/[\w.-]+)?")  # these hold nothing of anyone's
 
 
 def is_loopback(host: str) -> bool:
@@ -45,14 +46,16 @@ class AccessControl:
             refusal = self._check(
                 headers, may_enter=scope["account"] is not None or bool(_OPEN.fullmatch(scope["path"]))
             )
-        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+        await (self._app if refusal is None else refusal.response(scope))(scope, receive, send)
 
     def _account(self, headers: Headers) -> str | None:
         if not self._keys:
             return ANONYMOUS
         scheme, _, given = headers.get("authorization", "").partition(" ")
-        found = [account for key, account in self._keys.items() if hmac.compare_digest(given.encode("latin-1"), key)]
-        return found[0] if found and scheme.lower() == "bearer" else None
+        sent = [given if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        pairs = product(sent, self._keys.items())
+        found = [account for one, (key, account) in pairs if hmac.compare_digest(one.encode("latin-1"), key)]
+        return found[0] if found else None
 
     def _check(self, headers: Headers, *, may_enter: bool) -> APIError | None:
         # A web page can point a name of its own at this machine, but it cannot make the name an address.

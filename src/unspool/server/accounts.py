@@ -21,6 +21,10 @@ def account_name(key: str) -> str:
     return hashlib.pbkdf2_hmac("sha256", key.encode(errors="surrogateescape"), b"unspool", _ROUNDS, 8).hex()
 
 
+def accounts_by_key(given: str | Sequence[str] | None) -> dict[str, str]:
+    return {key: account_name(key) for key in ([given] if isinstance(given, str) else given or ()) if key}
+
+
 def account_of(request: Request) -> str:
     """As `AccessControl` found it."""
     return str(request.scope["account"])

@@ -24,17 +24,21 @@ B = TypeVar("B", bound=Body)
 
 
 async def read_body(request: Request, kind: type[B]) -> B:
-    document = await _read(request)
+    return validated(await parsed(await read_bytes(request)), kind)
+
+
+def validated(document: Any, kind: type[B]) -> B:
     try:
         return kind.model_validate(document)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = max(error.errors(), key=lambda one: len(one["loc"]))  # of a union, the branch that came furthest
         param = str(first["loc"][0]) if first["loc"] else None
         inner = "".join(f"[{part}]" for part in first["loc"][1:] if isinstance(part, int))
+        inner += f".{first['loc'][-1]}" if first["type"] == "missing" and len(first["loc"]) > 1 else ""
         raise APIError(f"{param or 'The body'}{inner}: {first['msg']}.", param) from None
 
 
-async def _read(request: Request) -> dict[str, Any]:
+async def read_bytes(request: Request) -> bytes:
     too_large = APIError(f"The body is over {limits.BODY_BYTES >> 20} MiB, which is the limit. Send less.", status=413)
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
@@ -46,9 +50,11 @@ async def _read(request: Request) -> dict[str, Any]:
                 raise too_large
     except (TimeoutError, ClientDisconnect):
         raise APIError("The body did not arrive whole.", status=408) from None
-    if len(body) < 2**16:
-        return parse_json(bytes(body))
-    return await run_in_threadpool(parse_json, bytes(body))
+    return bytes(body)
+
+
+async def parsed(body: bytes) -> dict[str, Any]:
+    return parse_json(body) if len(body) < 2**16 else await run_in_threadpool(parse_json, body)
 
 
 def parse_json(body: bytes) -> dict[str, Any]:

@@ -2,11 +2,14 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from unspool.errors import BackendError, ContextOverflow, InputError, ModelClosed, SamplingError, UnspoolError
+from unspool.server.request_log import record_of
 from unspool.frontend.options import request_options
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -26,13 +29,22 @@ class APIError(Exception):
         super().__init__(message)
         self.param, self.status, self.code = param, status, code
 
-    def body(self) -> dict[str, Any]:
-        kind = _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+    @property
+    def kind(self) -> str:
+        return _KINDS.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
 
-    def response(self, body: dict[str, Any] | None = None) -> Response:
+    def body(self) -> dict[str, Any]:
+        return {"error": {"message": str(self), "type": self.kind, "param": self.param, "code": self.code}}
+
+    def response(self, scope: Scope) -> Response:
+        """In the shape of the protocol that was asked."""
+        record_of(scope).error = self.code or self.kind
+        shape: ErrorShape = scope["error_shape"]
         headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status)
-        return Json(body or self.body(), self.status, headers)
+        return Json(shape(self), self.status, headers)
+
+
+ErrorShape = Callable[[APIError], dict[str, Any]]
 
 
 def api_error(error: UnspoolError, subject: str | None = None) -> APIError:

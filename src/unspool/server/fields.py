@@ -1,9 +1,9 @@
 """The declared options as request fields: their checks, and their place in the OpenAPI document."""
 
-import json
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field, StrictBool, StrictInt
 
 from unspool.config.aliases import ALIASES
 from unspool.config.params import Param
@@ -19,6 +19,31 @@ from unspool.server.errors import APIError
 _JSON_TYPES: dict[type, Any] = {int: "integer", float: "number", bool: "boolean", str: "string", dict: "object"}
 
 
+class Generating(Body):
+    """Fields that every protocol's generating routes take. Any other is an option, or is ignored."""
+
+    model: str | None = Field(None, description="Default: the first that the server was started with.")
+    stream: StrictBool | None = None
+    preset: str | None = Field(None, description="The name of a preset that the server was started with.")
+
+
+class Chatting(Generating):
+    """Fields that every protocol's chat routes take."""
+
+    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Also accepted as template_options.")
+    template_options: dict[str, Any] | None = None
+    recall: StrictBool | Annotated[StrictInt, Field(ge=0)] | None = Field(
+        None, description="Bring back messages that have left the window; a number is their budget in tokens."
+    )
+    summarize: StrictBool | None = Field(None, description="Keep a summary of what has left the window.")
+
+    def for_template(self, effort: str | bool | None) -> dict[str, Any]:
+        """Templates know the reasoning effort by OpenAI's name, or only as a switch."""
+        implied = {"enable_thinking": effort not in ("none", False)} if effort not in (None, "") else {}
+        named = {"reasoning_effort": effort} if effort and isinstance(effort, str) else {}
+        return named | implied | (self.template_options or self.chat_template_kwargs or {})
+
+
 def offered() -> dict[str, Param]:
     """The options that a request may set: none that is code, or names a file."""
     declared = request_options.request_options()
@@ -30,8 +55,7 @@ def offered() -> dict[str, Param]:
 def documented(kind: type[Body], *, options: bool = False) -> dict[str, Any]:
     """A route's `openapi_extra`: its body's schema with definitions written in place, and perhaps the options."""
     schema = kind.model_json_schema()
-    definitions, text = schema.pop("$defs", {}), json.dumps(schema)
-    schema = json.loads(re.sub(r'\{"\$ref": "#/\$defs/(\w+)"\}', lambda found: json.dumps(definitions[found[1]]), text))
+    schema = _inlined(schema, schema.pop("$defs", {}))
     for name, declared in offered().items() if options else ():
         described: dict[str, Any] = {"description": declared.help, "type": _JSON_TYPES.get(declared.kind)}
         if declared.kind is tuple:
@@ -43,6 +67,15 @@ def documented(kind: type[Body], *, options: bool = False) -> dict[str, Any]:
             name, described | {key: value for key, value in bounds.items() if value is not None}
         )
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _inlined(schema: Any, definitions: Mapping[str, Any]) -> Any:
+    if isinstance(schema, list):
+        return [_inlined(one, definitions) for one in schema]
+    if not isinstance(schema, dict):
+        return schema
+    schema = definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+    return {key: _inlined(one, definitions) for key, one in schema.items() if key != "discriminator"}
 
 
 def options_of(

@@ -20,6 +20,14 @@ ENTRIES = 2**19
 STRING_CHARACTERS = 1024
 SCHEMA_CHARACTERS = 2**17
 """For a schema, a grammar, a regular expression, or all tools together."""
+TEXTS = 2**14
+"""To embed or rerank at once."""
+QUERY_CHARACTERS = 2**14
+"""To rerank by."""
+STORED_RESPONSES, STORED_CHARACTERS = 4096, 2**28
+"""Kept for `previous_response_id`, of all accounts together."""
+ROOM_SECONDS = 300.0
+"""How long a model waits for others to fall idle, when it does not fit beside them."""
 KEEP_ALIVE_SECONDS = 15.0
 """The longest that a stream is silent."""
 STALLED_SECONDS = 30.0

@@ -5,14 +5,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from starlette.concurrency import run_in_threadpool
+
 from unspool.api.model import Model
 from unspool.chat.message import parse_messages
+from unspool.chat.prompt.renderer import PromptRenderer
+from unspool.chat.tools.toolset import ToolSet
+from unspool.frontend.inputs import with_bos
 from unspool.frontend.reply import Reply
 from unspool.server import limits
 from unspool.server.echo import PromptToken, score_prompt
 from unspool.server.errors import APIError
 
+Prompt = str | Sequence[str | int]
+"""Text, token ids, or a mixture."""
+
 _COUNTED_APART = ("role", "content", "images")
+
+
+def text_part(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def image_url(encoded: str) -> str:
+    """For a picture in base64. Its bytes say what kind it is."""
+    return encoded if encoded.startswith("data:") else f"data:;base64,{encoded}"
+
+
+def image_part(encoded: str) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": image_url(encoded)}
 
 
 class GenerationRequest(Protocol):
@@ -49,6 +70,9 @@ class ChatRequest:
     num_prompts = 1
 
     def __post_init__(self) -> None:
+        if not self.messages:
+            raise APIError("There is no message to reply to. Send at least one.", "messages")
+        limits.at_most(len(self.messages), limits.MESSAGES, "messages", "entries")
         if self.continuing and self.messages[-1].get("role") != "assistant":
             raise APIError("Only a last message of the assistant's can be continued. End with one.", "messages")
         limits.at_most(len(json.dumps(self.tools)), limits.SCHEMA_CHARACTERS, "tools", "characters")
@@ -66,6 +90,20 @@ class ChatRequest:
 
     async def prepare(self, model: Model) -> None:
         return
+
+    def render(self, model: Model) -> list[int]:
+        """The whole history as a prompt, whether it fits the window or not."""
+        client = model.client
+        tools = ToolSet(self.tools, client.template) if self.tools else None
+        renderer = PromptRenderer(client, self.template_options or {}, tools=tools)
+        rendered = renderer.render(parse_messages(self.messages, from_files=False), continuing=self.continuing)
+        return with_bos(rendered.tokens, client.tokenizer)
+
+    def render_text(self, model: Model) -> str:
+        """Without images, and without a BOS token that tokenizing it would add again."""
+        tokenizer = model.client.tokenizer
+        tokens = [token for token in self.render(model) if 0 <= token < tokenizer.size]
+        return tokenizer.decode(tokens[tokenizer.adds_bos :])
 
     def start(self, model: Model) -> Iterator[Reply]:
         messages: Any = parse_messages(self.messages, from_files=False)
@@ -86,15 +124,17 @@ def _parts(message: Mapping[str, Any]) -> list[Any]:
 
 @dataclass(frozen=True)
 class TextRequest:
-    prompts: Sequence[str | list[int]]
+    prompts: Sequence[Prompt]
     options: Mapping[str, Any]
     scores: list[list[PromptToken]] | None = None
     """If it is a list, `prepare` adds each prompt's own log-probabilities to it."""
+    texts: list[str] = field(default_factory=list)
+    """`start` adds each prompt to it, as text."""
     subject = "prompt"
 
     def __post_init__(self) -> None:
         limits.at_most(len(self.prompts) * self.options.get("n", 1), limits.CHOICES, "prompt", "choices in all")
-        length = sum(map(len, self.prompts))
+        length = sum(map(limits.text_size, self.prompts))
         if self.scores is not None:
             limits.at_most(length, limits.SCORED_CHARACTERS, "prompt", "characters or tokens to score")
         length += len(self.prompts) * len(self.options.get("suffix", ""))
@@ -107,7 +147,17 @@ class TextRequest:
     async def prepare(self, model: Model) -> None:
         if self.scores is not None:
             for prompt in self.prompts:
-                self.scores.append(await score_prompt(model.client, prompt, self.options))
+                plain = await run_in_threadpool(_unmixed, prompt, model)
+                self.scores.append(await score_prompt(model.client, plain, self.options))
 
     def start(self, model: Model) -> Iterator[Reply]:
-        yield from model.generate_many(self.prompts, **self.options)
+        prompts = [_unmixed(prompt, model) for prompt in self.prompts]
+        self.texts.extend(one if isinstance(one, str) else model.detokenize(one) for one in prompts)
+        yield from model.generate_many(prompts, **self.options)
+
+
+def _unmixed(prompt: Prompt, model: Model) -> str | list[int]:
+    if isinstance(prompt, str):
+        return prompt
+    parts = ([one] if isinstance(one, int) else model.tokenize(one, add_start=not at) for at, one in enumerate(prompt))
+    return [token for part in parts for token in part]

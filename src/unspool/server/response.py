@@ -1,12 +1,10 @@
 """Runs a request, and sends its events as a protocol's encoder writes them."""
 
 import asyncio
-import json
 import re
 import time
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import aclosing, suppress
-from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
@@ -16,39 +14,10 @@ from unspool.errors import UnspoolError
 from unspool.frontend.events import Event
 from unspool.frontend.reply import Reply
 from unspool.server import limits
+from unspool.server.encoder import Chunk, ResponseEncoder
 from unspool.server.errors import APIError, Json, api_error
 from unspool.server.requests import GenerationRequest
-from unspool.server.service import Admission, Service
-
-Chunk = dict[str, Any] | str
-
-
-class ResponseEncoder:
-    """One protocol's translation of replies. Unless overridden, streams are server-sent events."""
-
-    media_type = "text/event-stream"
-    keep_alive = ": keep-alive\n\n"
-    """Sent while there is nothing else to send, since proxies and clients give up on a silent stream."""
-
-    def whole(self, replies: Sequence[Reply]) -> dict[str, Any]:
-        """The body of a response that is not streamed. The replies have ended."""
-        raise NotImplementedError
-
-    def first_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
-        return ()
-
-    def chunks(self, reply: int, choice: int, event: Event) -> Iterable[Chunk]:
-        """For one event of one choice of one of the replies."""
-        raise NotImplementedError
-
-    async def last_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
-        return ()
-
-    def frame(self, chunk: Chunk) -> str:
-        return f"data: {chunk if isinstance(chunk, str) else json.dumps(chunk, separators=(',', ':'))}\n\n"
-
-    def error(self, error: APIError) -> dict[str, Any]:
-        return error.body()
+from unspool.server.service import Service
 
 
 class GenerationResponse(Response):
@@ -57,89 +26,116 @@ class GenerationResponse(Response):
     def __init__(
         self,
         service: Service,
+        model: str | None,
         request: GenerationRequest,
         encoder: ResponseEncoder,
         *,
         stream: bool,
         ignored: Iterable[str] = (),
+        keep_alive: float | None = None,
     ) -> None:
-        """`ignored` are the fields that had no effect, to be named in a header."""
+        """`ignored` are the fields that had no effect. `keep_alive` is how long the model then stays loaded."""
         super().__init__()
-        self._service, self._request, self._encoder, self._stream = service, request, encoder, stream
-        self._extra = _listing("x-unspool-ignored", ignored)
+        self._service, self._model, self._request, self._encoder = service, model, request, encoder
+        self._is_streamed, self._keep_alive, self._extra = stream, keep_alive, ignored_header(ignored)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = self._request
-        width = max(request.options.get("beams", 1), self._service.num_choices(request.options))
+        stream = _Stream(self._encoder, self._extra, send)
+        work = [self._answer_or_fail(stream, scope, receive, send), _disconnected(receive)]
+        tasks = list(map(asyncio.ensure_future, [*work, stream.keep_alive()] if self._is_streamed else work))
         try:
-            with self._service.admitted(request.num_prompts * width) as admission:
-                answer = self._answer(admission, scope, receive, send)
-                tasks = [asyncio.ensure_future(answer), asyncio.ensure_future(_disconnected(receive))]
-                try:
-                    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-                finally:
-                    for task in tasks:
-                        task.cancel()
-                for task in done:
-                    task.result()
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        await asyncio.wait(tasks)
+        for task in done:
+            with suppress(TimeoutError):  # the client has stopped reading
+                task.result()
+
+    async def _answer_or_fail(self, stream: "_Stream", scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self._answer(stream, scope)
         except (APIError, UnspoolError) as raised:
-            error = raised if isinstance(raised, APIError) else api_error(raised, request.subject)
-            await error.response(self._encoder.error(error))(scope, receive, send)
+            error = raised if isinstance(raised, APIError) else api_error(raised, self._request.subject)
+            response = error.response(scope)
+            if stream.has_begun:
+                await stream.emit([self._encoder.error(scope["error_shape"](error))])
+                response = None
+        await (stream.end() if response is None else response(scope, receive, send))
 
-    async def _answer(self, admission: Admission, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._request.prepare(self._service.model)
-        replies = await run_in_threadpool(admission.start, self._request.start(self._service.model))
-        if relaxed := dict.fromkeys(keyword for reply in replies for keyword in reply.output.relaxed):
-            self._extra |= _listing("x-unspool-relaxed", relaxed)
-        await (self._send_stream(replies, send) if self._stream else self._send(replies, scope, receive, send))
+    async def _answer(self, stream: "_Stream", scope: Scope) -> Response | None:
+        """Returns None if it has streamed the answer."""
+        request, encoder, service = self._request, self._encoder, self._service
+        count = request.num_prompts * max(request.options.get("beams", 1), service.num_choices(request.options))
+        async with service.using(scope, self._model, count=count, keep_alive=self._keep_alive) as (model, admission):
+            await request.prepare(model)
+            replies = await run_in_threadpool(admission.start, request.start(model))
+            encoder.model, encoder.replies = model, replies
+            self._extra |= _listing("x-unspool-relaxed", (name for reply in replies for name in reply.output.relaxed))
+            if not self._is_streamed:
+                for reply in replies:
+                    await reply
+                await encoder.keep(whole := await run_in_threadpool(encoder.whole))
+                return await run_in_threadpool(Json, whole, headers=self._extra)
+            await stream.write("".join(map(encoder.frame, encoder.first_chunks())))
+            async with aclosing(_merged(replies)) as events:
+                async for found in events:
+                    await stream.emit(encoder.chunks(*found))
+            await stream.emit(await encoder.last_chunks())
+            return None
 
-    async def _send(self, replies: list[Reply], scope: Scope, receive: Receive, send: Send) -> None:
-        for reply in replies:
-            await reply
-        response = await run_in_threadpool(lambda: Json(self._encoder.whole(replies), headers=self._extra))
-        await response(scope, receive, send)
 
-    async def _send_stream(self, replies: list[Reply], send: Send) -> None:
-        encoder = self._encoder
-        headers = {"content-type": encoder.media_type, "cache-control": "no-store", "x-accel-buffering": "no"}
-        encoded = [(name.encode(), value.encode()) for name, value in (headers | self._extra).items()]
-        await send({"type": "http.response.start", "status": 200, "headers": encoded})
+class _Stream:
+    """It begins with the first write. Until then, an error can still have its own status."""
 
-        async def write(text: str) -> None:
-            async with asyncio.timeout(limits.STALLED_SECONDS):
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+    def __init__(self, encoder: ResponseEncoder, extra: dict[str, str], send: Send) -> None:
+        self.has_begun = False
+        self._encoder, self._extra, self._send = encoder, extra, send
+        self._last_write = time.monotonic()
 
-        async def emit(chunks: Iterable[Chunk]) -> None:
-            if text := "".join(map(encoder.frame, chunks)):
-                await write(text)
-                await asyncio.sleep(0)  # a backlog of events must not keep other clients waiting
+    async def write(self, text: str) -> None:
+        self._last_write = time.monotonic()
+        async with asyncio.timeout(limits.STALLED_SECONDS):
+            if not self.has_begun:
+                self.has_begun = True
+                own = {"content-type": self._encoder.media_type, "cache-control": "no-store", "x-accel-buffering": "no"}
+                headers = [(name.encode(), value.encode()) for name, value in (own | self._extra).items()]
+                await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": True})
 
-        started: float | None = time.monotonic()
-        with suppress(TimeoutError):
-            try:
-                await emit(encoder.first_chunks(replies))
-                async with aclosing(_merged(replies)) as events:
-                    async for found in events:
-                        if found is None:
-                            await write(encoder.keep_alive)
-                            continue
-                        if started is not None:
-                            self._service.first_token.observe(time.monotonic() - started)
-                            started = None
-                        await emit(encoder.chunks(*found))
-                await emit(await encoder.last_chunks(replies))
-            except UnspoolError as error:
-                await emit([encoder.error(api_error(error, self._request.subject))])
-            await send({"type": "http.response.body", "body": b""})
+    async def emit(self, chunks: Iterable[Chunk]) -> None:
+        if text := "".join(map(self._encoder.frame, chunks)):
+            await self.write(text)
+            await asyncio.sleep(0)  # a backlog of events must not keep other clients waiting
+
+    async def end(self) -> None:
+        self._last_write = time.monotonic()
+        await self._send({"type": "http.response.body", "body": b""})
+
+    async def keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(self._last_write + limits.KEEP_ALIVE_SECONDS - time.monotonic())
+            if time.monotonic() - self._last_write >= limits.KEEP_ALIVE_SECONDS:
+                await self.write(self._encoder.keep_alive())
+
+
+def ignored_header(names: Iterable[str]) -> dict[str, str]:
+    return _listing("x-unspool-ignored", names)
 
 
 def _listing(header: str, names: Iterable[str]) -> dict[str, str]:
-    listed = ", ".join(name for name in names if re.fullmatch(r"[\w.$-]+", name, re.ASCII))[:2000]
-    return {header: listed} if listed else {}
+    listed = ", ".join(name for name in dict.fromkeys(names) if re.fullmatch(r"[\w.$-]+", name, re.ASCII))[:2000]
+    return {header: listed.rstrip()} if listed else {}
 
 
-async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Event] | None, None]:
-    """The events of all replies as they come, each with its reply's index and its choice's. None after a silence."""
+async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Event], None]:
+    """The events of all replies as they come, each with its reply's index and its choice's."""
+    if len(replies) == 1:
+        async with aclosing(replies[0].output.all_events_async()) as events:
+            async for choice, event in events:
+                yield 0, choice, event
+        return
     queue: asyncio.Queue[tuple[int, int, Event] | Exception | None] = asyncio.Queue(len(replies))
 
     async def forward(index: int) -> None:
@@ -153,12 +149,7 @@ async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Ev
     tasks, running = [asyncio.ensure_future(forward(index)) for index in range(len(replies))], len(replies)
     try:
         while running:
-            try:
-                async with asyncio.timeout(limits.KEEP_ALIVE_SECONDS):
-                    found = await queue.get()
-            except TimeoutError:
-                yield None
-                continue
+            found = await queue.get()
             if isinstance(found, Exception):
                 raise found
             if found is None:

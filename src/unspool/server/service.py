@@ -1,16 +1,23 @@
-"""What the routes share: the model, the bound on requests in flight, and the Prometheus metrics."""
+"""What the routes share: the models, the server's defaults, and the bound on requests in flight."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from starlette.types import Scope
 
-from unspool.api.model import EmbedderOption, Model
 from unspool.frontend.reply import Reply
 from unspool.sampling import Sampler
+from unspool.server import fields
+from unspool.server.catalog import Catalog
 from unspool.server.errors import APIError
+from unspool.server.history import ResponseHistory
+from unspool.server.metrics import Metrics
+from unspool.server.pool import Kind, ServedModel
+from unspool.server.request_log import RequestRecord, record_of
+
+_UNLOADED_SEQUENCES = 32  # what a model is taken to run at once, until it has loaded
 
 
 class Admission:
@@ -30,57 +37,67 @@ class Admission:
 
 class Service:
     def __init__(
-        self, model: Model, presets: Mapping[str, Sampler], queue: int, embedder: EmbedderOption = "default"
+        self, catalog: Catalog, presets: Mapping[str, Sampler], queue: int, history: ResponseHistory | None = None
     ) -> None:
-        self.model = model
-        self.embedder = embedder
+        self.catalog = catalog
         self.presets = presets
+        self.history = history or ResponseHistory()
+        self.metrics = Metrics()
         self.created = int(time.time())
-        self._capacity = model.info.max_sequences + queue
-        self._in_flight = 0
-        self._registry = registry = CollectorRegistry()
-        self._replies = Counter("unspool_replies", "Replies, by how they ended.", ["finish_reason"], registry=registry)
-        self._tokens = Counter("unspool_tokens", "Tokens of finished replies.", ["kind"], registry=registry)
-        self._refused = Counter("unspool_refused_for_load", "Requests that got a 429.", registry=registry)
-        self.first_token = Histogram("unspool_first_token_seconds", "Until a stream's first text.", registry=registry)
-        self._state = Gauge(
-            "unspool_engine", "The KV cache's cells, and the replies in the engine.", ["what"], registry=registry
-        )
+        self._queue = queue
 
     def num_choices(self, options: Mapping[str, Any]) -> int:
-        return int(options.get("n", self.model.client.defaults.get("n", 1)))
+        return int(options.get("n", self.catalog.defaults.get("n", 1)))
 
-    def metrics(self) -> bytes:
-        for name, value in vars(self.model.stats()).items():
-            self._state.labels(name).set(value)
-        return generate_latest(self._registry)
+    def options(
+        self, body: fields.Generating, given: Mapping[str, Any], account: str, *, several: bool = False
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Checked options, and the fields that were ignored. Only some routes can answer with `several` choices."""
+        options, ignored = fields.options_of(given, self.presets, body.preset, account)
+        if not several and self.num_choices(options) > 1:
+            ignored, options["n"] = ignored + ["n"] * ("n" in options), 1
+        return options, ignored
+
+    def memory(self, body: fields.Chatting) -> dict[str, Any]:
+        """Call on a worker thread: the embedder is known only once the server has started."""
+        if body.recall:
+            self.catalog.started.result()
+        return {"recall": body.recall or False, "summarize": bool(body.summarize), "embedder": self.catalog.embedder}
+
+    @asynccontextmanager
+    async def using(
+        self,
+        scope: Scope,
+        name: str | None,
+        kind: Kind = "model",
+        *,
+        count: int = 1,
+        keep_alive: float | None = None,
+    ) -> AsyncIterator[tuple[Any, Admission]]:
+        """The loaded model, and room in its queue for `count` sequences."""
+        served, record = await self.catalog.find(name, kind), record_of(scope)
+        record.model = served.name
+        with self.admitted(served, count, record) as admission:
+            async with self.catalog.pool.leased(served, keep_alive) as model:
+                yield model, admission
 
     @contextmanager
-    def admitted(self, count: int) -> Iterator[Admission]:
-        """Room for `count` sequences. Its replies are cancelled and counted at the end."""
-        if self._in_flight and self._in_flight + count > self._capacity:
-            self._refused.inc()
-            raise APIError(
-                f"The server has {self._in_flight} replies in flight. Try again shortly.",
-                status=429,
-                code="server_busy",
-            )
-        self._in_flight += count
+    def admitted(self, served: ServedModel, count: int, record: RequestRecord) -> Iterator[Admission]:
+        """Its replies are cancelled and counted at the end."""
+        info = getattr(served.loaded, "info", None)
+        capacity = self._queue + (info.max_sequences if info else _UNLOADED_SEQUENCES)
+        if count and served.num_in_flight and served.num_in_flight + count > capacity:
+            self.metrics.refused.inc()
+            message = f"The server has {served.num_in_flight} replies in flight. Try again shortly."
+            raise APIError(message, status=429, code="server_busy")
+        served.num_in_flight += count
         admission = Admission()
+        record.replies = admission.replies
         try:
             yield admission
         finally:
-            self._in_flight -= count
+            served.num_in_flight -= count
             admission.is_over = True
             for reply in admission.replies:
-                self._count(reply)
+                self.metrics.count(reply, record.arrived)
                 reply.cancel()
-
-    def _count(self, reply: Reply) -> None:
-        if not reply.done or reply.output.error:
-            self._replies.labels("error" if reply.done else "cancelled").inc()
-            return
-        for choice in reply.choices:
-            self._replies.labels(choice.finish_reason).inc()
-        for name, value in vars(reply.usage).items():
-            self._tokens.labels(name.removesuffix("_tokens")).inc(value)

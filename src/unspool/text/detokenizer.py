@@ -28,9 +28,12 @@ class Detokenizer:
         self.pieces: list[str] = []
         """The text released so far."""
         self.stopped = False
+        self.stop_string: str | None = None
+        """The one that it has stopped at."""
         self.settled = 0
         """How many tokens can no longer be rolled back."""
-        self._stop = PhraseAutomaton(stop)
+        self._stop_strings = tuple(stop)
+        self._stop = PhraseAutomaton(self._stop_strings)
         self._stop_state = self._stop.start
         self._banned = PhraseAutomaton(map(str.casefold, banned))
         self._banned_first = tuple(map(str.casefold, banned_first))
@@ -89,6 +92,8 @@ class Detokenizer:
         self._stop_state, found = self._stop.scan(self._stop_state, new)
         text, self.stopped = self._held + new, found is not None
         end = len(text) - (found or self._stop_state.depth)
+        if self.stopped:
+            self.stop_string = min((one for one in self._stop_strings if one and text.startswith(one, end)), key=len)
         self._held = "" if self.stopped else text[end:]
         self._release(text[:end])
 

@@ -37,8 +37,7 @@ class LlamaEncoder:
         preflight.ensure_loadable(header, None, None)
         self.path = header.paths[0]
         self.identity = _identity(header)
-        pooling, has_head = header.number("pooling_type"), any(name.startswith("cls.") for name in header.tensors)
-        self.is_reranker = has_head and pooling in (lib.LLAMA_POOLING_TYPE_RANK, lib.LLAMA_POOLING_TYPE_NONE)
+        self.is_reranker = header.is_reranker
         self.prefixes = {
             kind: str(header.metadata.get(keys.PREFIX.format(kind), "")) for kind in ("default", "query", "document")
         }

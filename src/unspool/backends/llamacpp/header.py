@@ -19,6 +19,7 @@ SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<index>\d{5})-of-(?P<count>\d{5})\.ggu
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _ELEMENT_BYTES = {0: 4, 1: 2, 8: 34 / 32, 30: 2}  # F32, F16, Q8_0, BF16; llama.cpp checks a last tensor of another kind
 _STRING, _ARRAY = 8, 9
+_POOLING_NONE, _POOLING_RANK = 0, 4
 _LONGEST_KEPT_ARRAY = 1024
 # Far above any model's, and low enough that a file of zeros is refused within seconds.
 _MOST_ENTRIES, _MOST_STRINGS, _MOST_DIMENSIONS, _LONGEST_STRING = 2**17, 2**23, 4, 2**28
@@ -46,6 +47,11 @@ class Header:
     def is_encoder(self) -> bool:
         """Whether it gives vectors or scores, and not text."""
         return self.metadata.get(f"{self.architecture}.attention.causal") is False or self.number("pooling_type") > 0
+
+    @property
+    def is_reranker(self) -> bool:
+        has_head = any(name.startswith("cls.") for name in self.tensors)
+        return self.is_encoder and has_head and self.number("pooling_type") in (_POOLING_NONE, _POOLING_RANK)
 
     def number(self, key: str, default: int = 0) -> int:
         """One of the architecture's whole numbers; the largest, if it differs by layer."""

@@ -27,6 +27,8 @@ class Choice:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     """In OpenAI's form."""
+    stop_string: str | None = None
+    """The one that ended it, if any did."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Branch:
     def choice(self) -> Choice:
         assert self.finish_reason is not None
         reports = None if self._limits.top_logprobs is None else self.reports
-        return Choice("".join(self.text.pieces), self.tokens, self.finish_reason, self.score, reports)
+        text, stop_string = "".join(self.text.pieces), self.text.stop_string
+        return Choice(text, self.tokens, self.finish_reason, self.score, reports, stop_string=stop_string)
 
     @property
     def wants_logprobs(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
+from unspool.api.model import Model
 from unspool.chat.chat import Chat
 from unspool.chat.room.cast import Character
 from unspool.chat.room.room import Room
@@ -47,24 +48,30 @@ class OpenConversations:
 
     def __init__(self, service: Service, store: Store, account: str) -> None:
         self.store = store
-        self._model = service.model
-        self._options: dict[str, Any] = cache_scope(account) | {"embedder": service.embedder}
+        self._catalog, self._scope = service.catalog, cache_scope(account)
         self._opening: weakref.WeakValueDictionary[int, threading.Lock] = weakref.WeakValueDictionary()
         self._lock = threading.Lock()
+        self._models: weakref.WeakKeyDictionary[Chat | Room, Model] = weakref.WeakKeyDictionary()
         self._open: OrderedDict[int, Chat | Room] = OrderedDict()
 
-    def get(self, id: int) -> Chat | Room:
+    @property
+    def _options(self) -> dict[str, Any]:
+        return self._scope | {"embedder": self._catalog.embedder}
+
+    def get(self, model: Model, id: int) -> Chat | Room:
         with self._lock:
             opening = self._opening.setdefault(id, threading.Lock())
         with opening:  # one for each, since a conversation may be waiting for the store
             conversation = self._open.get(id)
-            if conversation is None or not conversation.is_current:  # a terminal may have written to it
-                conversation = self._model.resume(self.store, id, **self._options)
-            return self.keep(conversation)
+            # Its model may have been unloaded since, or a terminal may have written to it.
+            if conversation is None or self._models.get(conversation) is not model or not conversation.is_current:
+                conversation = model.resume(self.store, id, **self._options)
+            return self.keep(model, conversation)
 
-    def keep(self, conversation: Chat | Room) -> Chat | Room:
+    def keep(self, model: Model, conversation: Chat | Room) -> Chat | Room:
         id = conversation.id  # may wait for the store
         with self._lock:
+            self._models[conversation] = model
             if id is not None:
                 self._open[id] = conversation
                 self._open.move_to_end(id)
@@ -72,15 +79,15 @@ class OpenConversations:
                 self._open.popitem(last=False)
         return conversation
 
-    def for_turn(self, turn: TurnBody) -> Chat | Room:
+    def for_turn(self, model: Model, turn: TurnBody) -> Chat | Room:
         turn.check_size()
         if turn.id != _NEW:
-            return self.get(turn.id)
+            return self.get(model, turn.id)
         if turn.cast is None:
-            return self._model.chat(turn.system or None, recall=True, store=self.store, **self._options)
+            return model.chat(turn.system or None, recall=True, store=self.store, **self._options)
         cast = [Character(person.name, person.description) for person in turn.cast]
         own = {"order": turn.order, "scenario": turn.system, **self._options}
-        return self._model.room(cast, recall=True, store=self.store, **own)
+        return model.room(cast, recall=True, store=self.store, **own)
 
     def remove(self, id: int) -> None:
         self.store.remove(id)

@@ -28,23 +28,25 @@ def router(service: Service, stores: Mapping[str, Store]) -> APIRouter:
         return by_account[account_of(request)]
 
     @routes.get("/setup")
-    def setup() -> Response:
+    async def setup(request: Request) -> Response:
         presets = {
             name: {k: v for k, v in s.options().items() if isinstance(v, int | float)}
             for name, s in service.presets.items()
         }
-        model = service.model
-        return Json({"model": model.name, "context": model.context, "controls": controls(model), "presets": presets})
+        async with service.using(request.scope, None, count=0) as (model, _):
+            sizes = {"model": model.name, "context": model.context}
+            return Json(sizes | {"controls": controls(model), "presets": presets})
 
     @routes.get("/chats")
     def chats(request: Request) -> Response:
         return Json([dataclasses.asdict(summary) for summary in conversations(request).store.summaries()])
 
     @routes.get("/chats/{id}")
-    def chat(request: Request, id: int) -> Response:
-        conversation = conversations(request).get(id)
-        conversation.fit()
-        return Json(describe(conversation))
+    async def chat(request: Request, id: int) -> Response:
+        async with service.using(request.scope, None, count=0) as (model, _):
+            conversation = await run_in_threadpool(conversations(request).get, model, id)
+            await run_in_threadpool(conversation.fit)
+            return Json(await run_in_threadpool(describe, conversation))
 
     @routes.delete("/chats/{id}")
     def remove(request: Request, id: int) -> Response:
@@ -54,7 +56,8 @@ def router(service: Service, stores: Mapping[str, Store]) -> APIRouter:
     @routes.post("/prepare")
     async def prepare(request: Request) -> Response:
         turn = await read_body(request, TurnBody)
-        await run_in_threadpool(lambda: conversations(request).for_turn(turn).prepare(turn.text))
+        async with service.using(request.scope, None, count=0) as (model, _):
+            await run_in_threadpool(lambda: conversations(request).for_turn(model, turn).prepare(turn.text))
         return Json({})
 
     @routes.post("/turn")
@@ -64,6 +67,6 @@ def router(service: Service, stores: Mapping[str, Store]) -> APIRouter:
         options["logprobs"] = _ALTERNATIVES if turn.odds else None
 
         page_turn = PageTurn(conversations(request), turn, options)
-        return GenerationResponse(service, page_turn, page_turn, stream=True, ignored=ignored)
+        return GenerationResponse(service, None, page_turn, page_turn, stream=True, ignored=ignored)
 
     return routes

@@ -1,6 +1,6 @@
 """A turn taken from the page, and its events as the page reads them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
@@ -12,7 +12,7 @@ from unspool.errors import InputError
 from unspool.frontend.events import Event, ReasoningDelta, TextDelta
 from unspool.frontend.reply import Reply
 from unspool.sampling.logprobs import TokenLogprob, TokenReport
-from unspool.server.response import Chunk, ResponseEncoder
+from unspool.server.encoder import Chunk, ResponseEncoder
 from unspool.server.web.conversations import OpenConversations, TurnBody, describe
 
 
@@ -31,13 +31,13 @@ class PageTurn(ResponseEncoder):
         return
 
     def start(self, model: Model) -> Iterator[Reply]:
-        self._conversation = self._conversations.for_turn(self._body)
+        self._conversation = self._conversations.for_turn(model, self._body)
         if reply := _start(self._conversation, self._body, self.options):
             yield reply
-        self._id = self._conversations.keep(self._conversation).id
+        self._id = self._conversations.keep(model, self._conversation).id
 
-    def first_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
-        return [{"id": self._id, "speaker": reply.speaker} for reply in replies]
+    def first_chunks(self) -> Iterable[Chunk]:
+        return [{"id": self._id, "speaker": reply.speaker} for reply in self.replies]
 
     def chunks(self, reply: int, choice: int, event: Event) -> Iterator[Chunk]:
         match None if choice else event:
@@ -46,8 +46,9 @@ class PageTurn(ResponseEncoder):
             case ReasoningDelta(text):
                 yield {"text": "", "reasoning": text, "odds": []}
 
-    async def last_chunks(self, replies: Sequence[Reply]) -> Iterable[Chunk]:
-        return [{"chat": await run_in_threadpool(lambda: describe(self._conversations.keep(self._conversation)))}]
+    async def last_chunks(self) -> Iterable[Chunk]:
+        kept = await run_in_threadpool(self._conversations.keep, self.model, self._conversation)
+        return [{"chat": await run_in_threadpool(describe, kept)}]
 
 
 def _start(conversation: Chat | Room, turn: TurnBody, options: dict[str, Any]) -> Reply | None:

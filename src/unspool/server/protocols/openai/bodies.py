@@ -1,6 +1,6 @@
 """OpenAI's request bodies, and their translation into Unspool's requests."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field, StrictBool, StrictInt
 
@@ -9,11 +9,13 @@ from unspool.server.body import Body
 from unspool.server.errors import APIError
 from unspool.server.requests import ChatRequest, TextRequest
 from unspool.server.service import Service
+from unspool.server.vectors import Side
 
 # OpenAI's fields that ask for what is not here, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "audio": (), "modalities": (["text"],), "functions": ([],), "function_call": ("none", "auto"),
-    "web_search_options": (), "store": (False,), "moderation": (), "best_of": (0, 1),
+    "web_search_options": (), "store": (False,), "moderation": (), "best_of": (0, 1), "background": (False,),
+    "conversation": (),
 }  # fmt: skip
 _HARMLESS = {
     "user", "metadata", "service_tier", "safety_identifier", "prediction", "prompt_cache_options",
@@ -32,11 +34,8 @@ class ResponseFormat(Body):
     json_schema: dict[str, Any] | None = None
 
 
-class Generating(Body):
-    model: str | None = Field(None, description="Any name is served by the loaded model.")
-    stream: StrictBool | None = None
+class Generating(fields.Generating):
     stream_options: StreamOptions | None = None
-    preset: str | None = Field(None, description="The name of a preset that the server was started with.")
     structured_outputs: dict[str, Any] | None = Field(
         None, description="As in vLLM: one of json, json_object, choice, regex and grammar."
     )
@@ -49,7 +48,7 @@ class Completion(Generating):
     echo: StrictBool | None = None
 
 
-class ChatCompletion(Generating):
+class ChatCompletion(Generating, fields.Chatting):
     messages: list[dict[str, Any]] = Field(
         min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
     )
@@ -59,12 +58,25 @@ class ChatCompletion(Generating):
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     reasoning_effort: str | None = Field(None, description='For the template; "none" turns thinking off.')
-    chat_template_kwargs: dict[str, Any] | None = Field(None, description="Also accepted as template_options.")
-    template_options: dict[str, Any] | None = None
-    recall: StrictBool | Annotated[StrictInt, Field(ge=0)] | None = Field(
-        None, description="Bring back messages that have left the window; a number is their budget in tokens."
-    )
-    summarize: StrictBool | None = Field(None, description="Keep a summary of what has left the window.")
+
+
+class Embeddings(Body):
+    model: str | None = None
+    input: str | list[str] | list[StrictInt] | list[list[StrictInt]] = Field(examples=["Hello"])
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: StrictInt | None = Field(None, ge=1)
+    input_type: Side = Field(None, description="Adds the prefix that a model for search expects.")
+    user: str | None = None
+
+    def texts(self) -> list[str]:
+        texts = [self.input] if isinstance(self.input, str) else [one for one in self.input if isinstance(one, str)]
+        if not texts:
+            raise APIError(
+                "input must be text, or a list of texts. Token ids would be another model's: "
+                "in LangChain, set check_embedding_ctx_length=False.",
+                "input",
+            )
+        return texts
 
 
 def chat_request(body: ChatCompletion, service: Service, account: str) -> tuple[ChatRequest, list[str]]:
@@ -74,8 +86,8 @@ def chat_request(body: ChatCompletion, service: Service, account: str) -> tuple[
     if (body.model_extra or {}).get("add_generation_prompt") is (not continuing):  # vLLM's: it asks for what happens
         ignored.remove("add_generation_prompt")
     options["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-    memory = {"recall": body.recall or False, "summarize": bool(body.summarize), "embedder": service.embedder}
-    return ChatRequest(body.messages, options, _tools(body), _template_options(body), memory, continuing), ignored
+    for_template = body.for_template(body.reasoning_effort)
+    return ChatRequest(body.messages, options, _tools(body), for_template, service.memory(body), continuing), ignored
 
 
 def text_request(body: Completion, service: Service, account: str) -> tuple[TextRequest, list[str]]:
@@ -85,22 +97,23 @@ def text_request(body: Completion, service: Service, account: str) -> tuple[Text
     several = isinstance(body.prompt, list) and any(not isinstance(prompt, int) for prompt in body.prompt[:1])
     prompts: list[Any] = list(body.prompt) if several else [body.prompt]
     limits.at_most(body.logprobs or 0, limits.ALTERNATIVES, "logprobs", "alternatives")
-    if "max_tokens" not in service.model.client.defaults:
+    if "max_tokens" not in service.catalog.defaults:
         options.setdefault("max_tokens", _DEFAULT_COMPLETION_TOKENS)
     is_scored = body.echo and body.logprobs is not None and body.logprobs is not False
     return TextRequest(prompts, options | {"logprobs": body.logprobs}, [] if is_scored else None), ignored
 
 
 def _options(body: Generating, service: Service, account: str, own: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    given = _supported(body) | _output_fields(body) | own
-    options, ignored = fields.options_of(given, service.presets, body.preset, account)
-    # OpenAI's penalties count the reply alone. A preset or the server's flags may have chosen otherwise.
-    is_chosen = body.preset or "preset" in service.model.client.defaults
-    if "penalize_prompt" not in service.model.client.defaults and (
-        not is_chosen or options.keys() & {"presence_penalty", "frequency_penalty"}
-    ):
-        options.setdefault("penalize_prompt", False)
-    return options, ignored
+    options, ignored = service.options(body, supported(body) | _output_fields(body) | own, account, several=True)
+    return with_reply_penalties(options, service), ignored
+
+
+def with_reply_penalties(options: dict[str, Any], service: Service) -> dict[str, Any]:
+    """OpenAI's penalties count the reply alone. A preset or the server's flags may have chosen otherwise."""
+    defaults = service.catalog.defaults
+    is_chosen = "preset" in options or "preset" in defaults
+    is_ours = not is_chosen or options.keys() & {"presence_penalty", "frequency_penalty"}
+    return {"penalize_prompt": False} | options if is_ours and "penalize_prompt" not in defaults else options
 
 
 def _output_fields(body: Generating) -> dict[str, Any]:
@@ -118,7 +131,7 @@ def _output_fields(body: Generating) -> dict[str, Any]:
     return given | {"json_schema": schema} | ({"strict": True} if named.get("strict") else {})
 
 
-def _supported(body: Generating) -> dict[str, Any]:
+def supported(body: Body) -> dict[str, Any]:
     """The fields that may be options. An unsupported one of OpenAI's is refused only if it asks for something."""
     extra = body.model_extra or {}
     for field, value in extra.items():
@@ -146,13 +159,6 @@ def _tools(body: ChatCompletion) -> list[dict[str, Any]] | None:
     if not tools:
         raise APIError("tool_choice allows none of the tools. List some in allowed_tools.tools.", "tool_choice")
     return tools
-
-
-def _template_options(body: ChatCompletion) -> dict[str, Any]:
-    """Templates know OpenAI's reasoning_effort by that name, or only as a switch."""
-    effort = body.reasoning_effort
-    implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
-    return implied | (body.template_options or body.chat_template_kwargs or {})
 
 
 def _tool_choice(body: ChatCompletion) -> Any:

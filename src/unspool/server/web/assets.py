@@ -1,0 +1,36 @@
+"""The page's own files."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, Response
+from starlette.exceptions import HTTPException
+
+_MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_HEADERS = {
+    "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",
+}
+
+
+def router() -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+    # Read now, so that no request ever opens a file.
+    static = {
+        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in (Path(__file__).parent / "static").iterdir()
+        if path.suffix in _MEDIA_TYPES
+    }
+
+    @routes.get("/static/{name}")
+    async def asset(name: str) -> Response:
+        if name not in static:
+            raise HTTPException(404)
+        return Response(static[name][0], media_type=static[name][1], headers=_HEADERS)
+
+    @routes.api_route("/", methods=["GET", "HEAD"])  # Ollama's clients ask with HEAD whether a server is there
+    async def index() -> Response:
+        return await asset("index.html")
+
+    return routes
