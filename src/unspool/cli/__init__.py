@@ -16,11 +16,12 @@ from unspool.cli import terminal
 
 COMMANDS = {
     "chat": "chat with a model, for as long as you like",
+    "run": "answer a prompt or chat, as `ollama run` does",
     "generate": "continue a prompt, or many",
     "room": "talk with several characters at once",
     "embed": "turn lines of text into vectors",
     "tune": "find sampling settings by measurement",
-    "serve": "serve an OpenAI-compatible API and a web page",
+    "serve": "serve a web page, and the APIs of OpenAI, Anthropic, Ollama and llama-server",
     "chats": "list, search, show, export and remove stored chats",
     "models": "list, fetch and remove models",
     "bench": "measure which settings are fastest for a model here, and remember them",
@@ -41,7 +42,8 @@ def _run(words: list[str]) -> int:
         from unspool.cli import flags
 
         flags.import_plugins(words[1:])  # first, since their stages bring flags
-        arguments = command_parser(words[0]).parse_args(words[1:])
+        own = command_parser(words[0])
+        arguments = own.parse_intermixed_args(words[1:]) if words[0] == "run" else own.parse_args(words[1:])
         return import_module(f"unspool.cli.commands.{words[0]}").run(arguments) or 0
     parser = terminal.Parser(prog="unspool", description="Text from local language models, at any length.")
     parser.add_argument("--version", action="version", version=f"unspool {unspool.__version__}")

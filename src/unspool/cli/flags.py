@@ -120,11 +120,14 @@ def add_document(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_model(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
     parser.add_argument(
         "-m",
         "--model",
-        help="A GGUF file, a model's folder, or owner/name[:TAG]. Default: UNSPOOL_MODEL, or SmolLM2-135M.",
+        action="append" if several else "store",
+        help="A GGUF file, a model's folder, or owner/name[:TAG]."
+        + " May be repeated." * several
+        + " Default: UNSPOOL_MODEL, or SmolLM2-135M.",
     )
     add_plugin(parser)
     add_group(parser, "the model", _settings())

@@ -1,7 +1,6 @@
 """Which models a server offers, and under which names. A request's name is only ever compared with these."""
 
 import asyncio
-import math
 import os
 import threading
 import warnings
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
 
+from unspool._utils.machine import free_memory
 from unspool.api.loading import load, locate
 from unspool.api.model import EmbedderOption, Model
 from unspool.backends.llamacpp.header import read_header
@@ -24,6 +24,7 @@ from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel
 from unspool.server.errors import APIError
 from unspool.server.pool import Kind, Loaded, ModelPool, ServedModel
 
+_SHARE = 0.8
 _FIRST_MODEL_ONLY = ("lora", "mmproj", "template", "draft_model")
 _ENCODER_SETTINGS = ("threads", "gpu_layers", "kernels")
 _REMEDIES = {
@@ -43,8 +44,8 @@ class Sources:
     settings: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Checked options for every request."""
-    budget: float = math.inf
-    """Bytes."""
+    budget: float | None = None
+    """Bytes. By default, most of the memory that is free at the start."""
     may_use_kept_embedder: bool = True
     """For recall, if none is named."""
 
@@ -53,7 +54,7 @@ class Catalog:
     def __init__(self, sources: Sources) -> None:
         """Requests wait until `start` has ended."""
         self.defaults = sources.defaults
-        self.pool = ModelPool(budget=sources.budget)
+        self.pool = ModelPool(budget=sources.budget or _SHARE * free_memory())
         self.embedder: EmbedderOption = None
         """For recall."""
         self.started: Future[None] = Future()

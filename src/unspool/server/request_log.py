@@ -17,7 +17,7 @@ from unspool.frontend.reply import Reply
 
 LOG = logging.getLogger("unspool.requests")
 
-_POLLED = {"/health", "/ready", "/metrics", "/static/{name}"}
+_POLLED = ("/health", "/ready", "/metrics", "/static/")
 
 
 @dataclass
@@ -33,8 +33,16 @@ class RequestRecord:
     error: str | None = None
     status: int | None = None
     arrived: float = field(default_factory=time.perf_counter)
+    relayed: dict[str, Any] | None = None
+    """The line of the replica that answered."""
 
-    def figures(self) -> dict[str, Any]:
+    def line(self, scope: Scope) -> dict[str, Any]:
+        route = getattr(scope.get("route"), "path", None)  # the address itself is the client's text
+        head = {"id": self.id, "route": route and f"{scope['method']} {route}", "model": self.model}
+        line = self.relayed or head | {"status": self.status} | self._figures()
+        return {key: value for key, value in line.items() if value is not None}
+
+    def _figures(self) -> dict[str, Any]:
         ended = [reply for reply in self.replies if reply.done and not reply.output.error]
         reasons = dict.fromkeys(reply.finish_reason for reply in ended)
         has_left = self.status is None or len(ended) < len(self.replies)
@@ -83,11 +91,8 @@ class RequestLog:
             record.error = "server_error"
             raise
         finally:
-            route = getattr(scope.get("route"), "path", None)  # the address itself is the client's text
-            if LOG.isEnabledFor(logging.INFO) and route not in _POLLED:
-                head = {"id": record.id, "route": route and f"{scope['method']} {route}", "model": record.model}
-                line = head | {"status": record.status} | record.figures()
-                LOG.info({key: value for key, value in line.items() if value is not None})
+            if LOG.isEnabledFor(logging.INFO) and not scope["path"].startswith(_POLLED):
+                LOG.info(record.line(scope))
 
 
 class LineFormatter(logging.Formatter):

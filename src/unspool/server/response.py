@@ -41,7 +41,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         stream = _Stream(self._encoder, self._extra, send)
-        work = [self._answer_or_fail(stream, scope, receive, send), _disconnected(receive)]
+        work = [self._answer_or_fail(stream, scope, receive, send), disconnected(receive)]
         tasks = list(map(asyncio.ensure_future, [*work, stream.keep_alive()] if self._is_streamed else work))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -161,6 +161,6 @@ async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Ev
             task.cancel()
 
 
-async def _disconnected(receive: Receive) -> None:
+async def disconnected(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass

@@ -4,18 +4,19 @@ import argparse
 import os
 import socket
 import warnings
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from unspool._utils import extras
-from unspool.chat.memory.embedders import EmbedderChoice
 from unspool.chat.storage.store import Store
 from unspool.cli import flags, terminal
-from unspool.errors import InputError, OptionError, RelaxedSchemaWarning
+from unspool.errors import OptionError, RelaxedSchemaWarning
 from unspool.sampling import Sampler
 from unspool.server.presets import BUILT_IN
 
-_GRACE = 120  # seconds that replies get to finish at shutdown
+if TYPE_CHECKING:
+    from unspool.server.catalog import Sources
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +50,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-save", action="store_true", help="Keep the page's chats in memory, and hide the stored ones."
     )
-    flags.add_embedder(parser)
-    flags.add_model(parser)
+    parser.add_argument(
+        "--embedder",
+        action="append",
+        metavar="NAME",
+        help='A model for the embedding routes and recall: a name, "default", "multilingual" or "none". '
+        "May be repeated. Default: UNSPOOL_EMBEDDER.",
+    )
+    parser.add_argument(
+        "--reranker", action="append", default=[], metavar="NAME", help='A model for /v1/rerank, or "default".'
+    )
+    parser.add_argument(
+        "--memory", type=float, metavar="GIB", help="For all loaded models together. Default: 80%% of what is free."
+    )
+    parser.add_argument(
+        "--log", choices=("text", "json", "none"), default="text", help="The form of each request's log line."
+    )
+    parser.add_argument("--ray", metavar="ADDRESS", help='Run the models on this Ray cluster; "auto" finds a local one.')
+    parser.add_argument("--replicas", type=int, metavar="N", help="With --ray, how many. Default: 1.")
+    flags.add_model(parser, several=True)
     flags.add_request(parser)
 
 
@@ -66,23 +84,29 @@ def _keys(given: list[str]) -> list[str]:
     return list(filter(None, given)) or list(filter(None, [os.environ.get("UNSPOOL_API_KEY"), *listed]))
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
-    except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host.") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+def _sources(arguments: argparse.Namespace) -> "Sources":
+    from unspool.server.catalog import Sources
+
+    embedders = arguments.embedder or list(filter(None, [os.environ.get("UNSPOOL_EMBEDDER", "").strip()]))
+    named = [one for one in embedders if one.lower() != "none"]
+    if arguments.memory is not None and not arguments.memory > 0:
+        raise OptionError(f"--memory is {arguments.memory:g}. Give a number of GiB above 0.")
+    return Sources(
+        arguments.model or list(filter(None, [os.environ.get("UNSPOOL_MODEL")])),
+        named,
+        arguments.reranker,
+        flags.settings(arguments),
+        flags.request(arguments),
+        arguments.memory and arguments.memory * 2**30,
+        may_use_kept_embedder=not embedders,
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     extras.require("server", "unspool serve")
-    import uvicorn
-
+    from unspool.server import listening
     from unspool.server.access import is_loopback
-    from unspool.server.app import create_app
+    from unspool.server.request_log import log_to_stderr
 
     keys, host = _keys(arguments.api_key or []), arguments.host
     if not keys and not is_loopback(host) and not arguments.no_api_key:
@@ -91,30 +115,37 @@ def run(arguments: argparse.Namespace) -> None:
             "Set --api-key or UNSPOOL_API_KEY, "
             "or waive it with --no-api-key."
         )
+    if arguments.replicas is not None and (arguments.replicas < 1 or not arguments.ray):
+        raise OptionError("--replicas takes a number above 0, and needs --ray ADDRESS.")
     warnings.simplefilter("ignore", RelaxedSchemaWarning)  # the client is told, in a header
-    defaults = flags.request(arguments)
-    named = _presets([*arguments.presets, *(arguments.preset or ())])
+    log_to_stderr(arguments.log)
+    sources, presets = _sources(arguments), _presets([*arguments.presets, *(arguments.preset or ())])
+    common: dict[str, Any] = {"presets": presets, "api_key": keys, "queue": max(0, arguments.queue)}
+    hosts = [*arguments.allow_host, host, socket.gethostname()]
+    origins = [origin.rstrip("/") for origin in arguments.allow_origin]
     with ExitStack() as stack:
-        listener = stack.enter_context(_listen(host, arguments.port))
-        store = None if arguments.no_save else stack.enter_context(Store())
-        model = stack.enter_context(flags.load(arguments, **defaults))
-        origins = [origin.rstrip("/") for origin in arguments.allow_origin]
-        hosts = [*arguments.allow_host, host, socket.gethostname()]
-        embedder = arguments.embedder or "default"
-        EmbedderChoice(embedder, model.info.threads).check()
-        app = create_app(
-            model,
-            store=store,
-            presets=named,
-            api_key=keys,
-            hosts=hosts,
-            origins=origins,
-            queue=max(0, arguments.queue),
-            embedder=embedder,
-        )
-        address = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        terminal.note(f"Serving {model.name}. The page is at {address} and the API at {address}/v1")
-        config = uvicorn.Config(
-            app, log_level="warning", timeout_graceful_shutdown=_GRACE, ws="none", proxy_headers=False
-        )
-        uvicorn.Server(config).run([listener])
+        listener = stack.enter_context(listening.listen(host, arguments.port))
+        port = listener.getsockname()[1]
+        if arguments.ray:
+            extras.require("ray_serve", "serve --ray")
+            from unspool.server.accounts import accounts_by_key
+            from unspool.server.cluster.deployment import deployed
+            from unspool.server.cluster.gateway import create_gateway
+
+            name = f"unspool-{socket.gethostname()}-{port}"
+            handles = stack.enter_context(deployed(arguments.ray, arguments.replicas or 1, name, sources, common))
+            gateway = create_gateway(handles, accounts_by_key(keys), hosts, origins)
+            ended, served = stack.enter_context(listening.serving(gateway, listener)), f"{len(handles)} replicas"
+        else:
+            from unspool.server.app import create_app
+            from unspool.server.catalog import Catalog
+
+            store = None if arguments.no_save else stack.enter_context(Store())
+            catalog = stack.enter_context(closing(Catalog(sources)))
+            app = create_app(catalog, store=store, hosts=hosts, origins=origins, **common)
+            ended = stack.enter_context(listening.serving(app, listener))
+            catalog.start()
+            served = ", ".join(one.name for one in catalog.pool.models if one.is_named and not one.has_failed)
+        address = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        terminal.note(f"Serving {served}. The page is at {address} and the API at {address}/v1")
+        ended.wait()
