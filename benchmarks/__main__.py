@@ -20,6 +20,7 @@ GROUPS = (
     "conversations",
     "tuner",
     "serving",
+    "protocols",
     "scale",
     "isolation",
     "memory",

@@ -41,12 +41,19 @@ def _server(command):
                 time.sleep(0.2)
             yield url
         finally:
+            child.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                child.wait(60)
             child.kill()
 
 
 def llama_server(setup, *flags, slots=1, each=None):
     sizes = ["-t", setup.threads, "-np", slots, "-c", slots * (each or setup.context)]
     return _server([setup.llama_server, "-m", setup.path, *sizes, *flags])
+
+
+def llama_embedder(setup, path, *flags):
+    return _server([setup.llama_server, "-m", path, "-t", setup.threads, "--embeddings", "--cache-ram", 0, *flags])
 
 
 def python_server(setup):

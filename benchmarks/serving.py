@@ -11,7 +11,7 @@ from benchmarks.turns import Trimming, full_history
 _PYTHON = "llama-cpp-python's server"
 
 
-def _whole_history(url, history):
+def whole_history(url, history):
     def send(text, max_tokens):
         history.append({"role": "user", "content": text})
         pieces = []
@@ -40,9 +40,7 @@ def over_http(setup):
             return [first_piece(partial(send, text, count // 2))[0] for send, text in turns]
 
         offsets = range(0, 120, setup.size(30, 60))
-        first = mean(
-            firsts([_whole_history(ours, full_history(model, setup, at)) for at in offsets], 4)[len(offsets) :]
-        )
+        first = mean(firsts([whole_history(ours, full_history(model, setup, at)) for at in offsets], 4)[len(offsets) :])
         for name, url in urls.items():
             clients = [
                 Trimming(

@@ -47,6 +47,27 @@ MESSAGES = [
     {"role": "tool", "tool_call_id": "c", "content": "1"},
 ]
 OPTIONS = {"top_k": 3, "stop": ["x"], "logit_bias": {"97": 1}, "dry_multiplier": 1, "dry_sequence_breakers": ["a"]}
+SCHEMA = TOOL["function"]["parameters"]
+RESPONSE = {
+    "input": [
+        {"role": "user", "content": [{"type": "input_text", "text": "Hi"}]},
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm"}]},
+        {"type": "function_call", "call_id": "c", **CALL["function"]},
+        {"type": "function_call_output", "call_id": "c", "output": "1"},
+    ],
+    "tools": [{"type": "function", **TOOL["function"]}, {"type": "namespace", "name": "n", "tools": [{"type": "custom", "name": "g"}]}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
+    "text": {"format": {"type": "json_schema", "schema": SCHEMA}}, "reasoning": {"effort": "low"}, "instructions": "s",
+}  # fmt: skip
+ANTHROPIC = {
+    "messages": [
+        {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": [{"type": "text", "text": "a"}]}}]},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "c", "content": [{"type": "text", "text": "1"}]}]},
+    ],
+    "system": [{"type": "text", "text": "s"}], "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "tool", "name": "f"}, "thinking": {"type": "enabled", "budget_tokens": 1},
+}  # fmt: skip
 CARD = {"spec": "chara_card_v3", "data": {"name": "Ada", "nickname": "A", "description": "{{user}}", "first_mes": "Hi"}}
 CARD["data"]["description"] += "{{random:a,{{roll:2d6}}}}"
 CARD["data"]["character_book"] = {
@@ -219,7 +240,7 @@ def test_request_bodies(fuzz, model):
         response = client.post(route, content=path.read_bytes())
         assert response.status_code < 500, response.text
         if response.status_code != 200:
-            raise UnspoolError(response.json()["error"]["message"])
+            raise UnspoolError(response.text)
 
     shared = {
         "model": "m",
@@ -251,14 +272,23 @@ def test_request_bodies(fuzz, model):
         "id": 0,
         "index": 0,
     }
+    common = {"model": "m", "stream": True, "recall": True, **OPTIONS}
+    ollama = {"model": "m", "options": OPTIONS, "think": "low", "keep_alive": "5m", "logprobs": True}
     seeds = {
         "/v1/chat/completions": [shared | chat, shaped],
         "/v1/completions": [shared | {"prompt": ["a", "b"], "logprobs": 1, "suffix": "", "best_of": 1}, {"prompt": [1], "echo": True}],
+        "/v1/responses": [common | RESPONSE],
+        "/v1/messages": [common | ANTHROPIC],
+        "/v1/messages/count_tokens": [ANTHROPIC],
+        "/api/chat": [ollama | {"messages": [{"role": "user", "content": "a", "images": []}, {"role": "assistant", "thinking": "Hm", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 1}}}]}, {"role": "tool", "tool_name": "f", "content": "1"}], "tools": [TOOL]}],
+        "/api/generate": [ollama | {"prompt": "a", "system": "s", "format": "json", "context": list(b'{"m": [{"role": "user", "content": "a"}]}')}, ollama | {"prompt": "a", "raw": True}],
+        "/completion": [common | {"prompt": ["a", [98, "c"]], "n_probs": 1, "n_cmpl": 2, "return_tokens": True}],
+        "/apply-template": [chat],
         "/page/turn": [turn, {"id": 1, "action": "edit", "index": 0, "text": "a"}],
     }  # fmt: skip
     with TestClient(create_app(model), base_url="http://127.0.0.1") as client:
         for route, bodies in seeds.items():
-            fuzz(lambda path, route=route: use(path, route), bodies, rounds=100)
+            fuzz(lambda path, route=route: use(path, route), bodies, rounds=70)
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"])

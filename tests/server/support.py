@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -7,7 +8,11 @@ from contextlib import contextmanager
 
 import uvicorn
 
+from tests.support.fake import CHATML, fake_model, saying
 from unspool.server.app import create_app
+
+THINKING = "{# <think> </think> #}[{{ enable_thinking }}]" + CHATML
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 
 
 @contextmanager
@@ -29,7 +34,9 @@ def served(*words):
 @contextmanager
 def hosted(model, **arguments):
     """A server in this process, for a fake model. Yields its address."""
-    server = uvicorn.Server(uvicorn.Config(create_app(model, **arguments), port=0, log_level="warning"))
+    server = uvicorn.Server(
+        uvicorn.Config(create_app(model, **arguments), port=0, log_level="warning", http="h11", loop="asyncio")
+    )
     thread = threading.Thread(target=server.run, daemon=True)
     thread.start()
     until(lambda: server.started)
@@ -45,3 +52,15 @@ def until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
+
+
+@contextmanager
+def scripted(*replies, context=2048, **arguments):
+    """A server whose model says each of `replies` in turn. Yields its address and the model."""
+    model = fake_model(saying(*replies), context=context, batch_size=512, template=THINKING)
+    with model, hosted(model, **arguments) as url:
+        yield url, model
+
+
+def call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"

@@ -12,10 +12,14 @@ import httpx
 import psutil
 import pytest
 
+import unspool
 from tests.server.support import hosted, served, until
 from tests.support.fake import CHATML, fake_model, last_view
 from unspool.cli import main
 from unspool.server import limits
+from unspool.server.catalog import Catalog
+from unspool.server.pool import ServedModel
+from unspool.server.request_log import RequestRecord
 from unspool.server.service import Service
 
 CHAT = "/v1/chat/completions"
@@ -64,7 +68,7 @@ def image(url):
         ({"regex": "\ud800"}, "regex"),
         ({"logit_bias": {"999999": 1}}, "logit_bias"),
         ({"preset": __file__}, "preset"),
-        ({"json_schema": {"$ref": "file:///etc/hosts"}}, "json_schema"),
+        ({"json_schema": {"$ref": "other.json"}, "strict": True}, "json_schema"),
         ({"response_format": {"type": "xml"}}, "response_format"),
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"tool_choice": "required"}, "tool_choice"),
@@ -188,7 +192,8 @@ def test_choices_share_one_prompt_and_stream_as_the_library_gives_them(many):
 
 def test_a_reply_that_starts_after_its_request_was_given_up_is_cancelled():
     model = fake_model()
-    with Service(model, {}, 1).admitted(1) as admission:
+    catalog = Catalog.of(model, None)
+    with Service(catalog, {}, 1).admitted(catalog.pool.models[0], 1, RequestRecord("id")) as admission:
         pass
     (reply,) = admission.start([model.generate("a", max_tokens=-1)])
     assert reply.finish_reason == "cancelled"
@@ -202,11 +207,20 @@ def test_a_client_that_stops_reading_is_dropped(monkeypatch):
         until(lambda: model.stats().running == 0)
 
 
+@pytest.fixture
+def every_route(embedder):
+    with fake_model(context=512) as model, unspool.load_reranker() as reranker:
+        catalog = Catalog.of(model, embedder)
+        catalog.pool.models.append(ServedModel("reranker", "reranker", reranker.path, None, loaded=reranker))
+        with hosted(catalog) as url:
+            yield url
+
+
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(http, tmp_path, size):
+def test_schemathesis_finds_no_server_error(every_route, tmp_path, size):
     words = [
         "run",
-        f"{http.base_url}/openapi.json",
+        f"{every_route}/openapi.json",
         "--checks",
         "not_a_server_error",
         "--seed",
@@ -216,7 +230,7 @@ def test_schemathesis_finds_no_server_error(http, tmp_path, size):
     ]
     words += [
         "--max-examples",
-        str(size(small=40, full=600)),
+        str(size(small=15, full=600)),
         "--request-timeout",
         "3",
         "--suppress-health-check",

@@ -47,7 +47,9 @@ def parse(source: StrPath | None) -> ModelName:
     if os.path.exists(text):
         return ModelName(Path(text).absolute(), None)
     address = unquote(re.sub(r"[?#].*", "", text) if "//" in text or ".co/" in text else text).strip()
-    address = re.sub(r":(?=[^:]*\.gguf$)", "/", _OLLAMA_PAGE.sub("", address)) if not os.path.isabs(text) else text
+    address = (
+        re.sub(r":(?!//)(?=[^:]*\.gguf$)", "/", _OLLAMA_PAGE.sub("", address)) if not os.path.isabs(text) else text
+    )
     stem, colon, tag = address.rpartition(":")
     stem, chosen = (stem, tag.upper()) if colon and _TAG.fullmatch(tag) else (address, None)
     chosen = None if chosen == "LATEST" else chosen

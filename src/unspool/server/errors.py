@@ -9,8 +9,8 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from unspool.errors import BackendError, ContextOverflow, InputError, ModelClosed, SamplingError, UnspoolError
-from unspool.server.request_log import record_of
 from unspool.frontend.options import request_options
+from unspool.server.request_log import record_of
 
 _KINDS = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 

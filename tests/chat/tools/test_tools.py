@@ -60,7 +60,8 @@ def test_even_a_babbling_model_keeps_to_the_schema(kind, choice, control):
     tokenizer.control_ids |= {tokenizer.size - 1, tokenizer.size - 2} if control else set()
     model = fake_model(babble, template=TEMPLATES[kind][0], context=1024, tokenizer=tokenizer)
     for seed in range(3):
-        (call,) = model.chat(tools=TOOLS).send("a", tool_choice=choice, parallel_tool_calls=False, seed=seed).tool_calls
+        options = {"tool_choice": choice, "parallel_tool_calls": False, "reasoning_budget": 12, "seed": seed}
+        (call,) = model.chat(tools=TOOLS).send("a", **options).tool_calls
         assert list(json.loads(call["function"]["arguments"])) == (
             ["city"] if call["function"]["name"] == "weather" else []
         )

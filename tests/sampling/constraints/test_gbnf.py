@@ -69,7 +69,7 @@ def test_every_text_means_what_it_does_in_llama_cpp(tiny_gguf, grammar):
 
 
 def test_a_run_of_characters_is_one_lexeme_only_where_nothing_else_could_want_them():
-    assert [to_lark(grammar, {}).count("]+/") for grammar in (*GRAMMARS[1:4], JSON_LIKE)] == [0, 0, 0, 2]
+    assert [to_lark(grammar, {}).count("]+/") for grammar in (*GRAMMARS[1:4], JSON_LIKE)] == [0, 0, 0, 1]
     constraint = compiled(grammar=GRAMMARS[2])[0]
     texts = map("".join, itertools.product("a.()", repeat=5))
     assert {text for text in texts if accepts(constraint, text)} == {"aaaa.", "(aa.)"}

@@ -136,5 +136,6 @@ def test_fuzzed_schemas_grammars_and_templates_within_a_cap_on_memory_and_time(s
     rounds = size(small=80, full=4000)
     caps = f"setrlimit(RLIMIT_AS, (2**32, 2**32)); setrlimit(RLIMIT_CPU, ({rounds}, {rounds}))"
     code = f"from resource import *; {caps}; from tests.sampling.constraints.test_limits import fuzz; fuzz({rounds})"
-    child = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    # Through a shell, since a child's peak memory starts at its parent's.
+    child = subprocess.run(["sh", "-c", '"$@"; exit', "sh", sys.executable, "-c", code], capture_output=True, text=True)
     assert (child.returncode, child.stdout) == (0, "refused worked True\n"), child.stderr[-3000:]

@@ -18,11 +18,6 @@ from unspool.tuning import tune
 
 pytestmark = pytest.mark.slow
 
-# Ray reads these when it is first imported.
-os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # which keeps Ray on loopback
-os.environ["RAY_AUTH_TOKEN"] = os.urandom(16).hex()  # or Ray leaves one in the user's home
-
 INITDB = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
 
 

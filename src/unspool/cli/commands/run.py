@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from unspool.chat.chat import Chat
 from unspool.cli import stdin, terminal
 from unspool.cli.commands import chat
 from unspool.cli.repl import loop
@@ -28,6 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
         return chat.run(arguments)
     arguments.no_save = arguments.no_save or not (arguments.latest or arguments.resume is not None)
     with loop.opened(arguments, "chat", lambda model, options: model.chat(arguments.system, **options)) as repl:
+        assert isinstance(repl.conversation, Chat)
         reply = repl.conversation.send(prompt, images=arguments.image or ())
         shown = terminal.inert if sys.stdout.isatty() else str
         for piece in reply:

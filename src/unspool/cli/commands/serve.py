@@ -66,7 +66,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--log", choices=("text", "json", "none"), default="text", help="The form of each request's log line."
     )
-    parser.add_argument("--ray", metavar="ADDRESS", help='Run the models on this Ray cluster; "auto" finds a local one.')
+    parser.add_argument(
+        "--ray", metavar="ADDRESS", help='Run the models on this Ray cluster; "auto" finds a local one.'
+    )
     parser.add_argument("--replicas", type=int, metavar="N", help="With --ray, how many. Default: 1.")
     flags.add_model(parser, several=True)
     flags.add_request(parser)

@@ -27,7 +27,11 @@ _UNENFORCED = {
     "not", "if", "contains", "uniqueItems", "dependentRequired", "dependentSchemas", "dependencies", "propertyNames",
     "unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef",
 }  # fmt: skip
-_SAYS_NOTHING: dict[str, list[Any]] = {"uniqueItems": [False], "not": [False], "propertyNames": [True, {}, {"type": "string"}]}
+_SAYS_NOTHING: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "not": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+}
 _FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _FREE_FORMATS = re.compile(r"(\w+-)?path|binary|password|textarea|u?int\d*|float|double")
 _BEYOND_REGULAR = re.compile(r"\(\?<?[=!]|(?<!\\)(?:\\\\)*\\[1-9bBk]")

@@ -77,7 +77,9 @@ def _main() -> None:
             with suppress(ValueError, OSError):  # it is lower already
                 resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
     threading.stack_size(STACK_BYTES)
-    threading.Thread(target=lambda: json.dump(_compile(request), sys.stdout)).start()
+    thread = threading.Thread(target=lambda: json.dump(_compile(request), sys.stdout))
+    thread.start()
+    thread.join()
 
 
 if __name__ == "__main__":

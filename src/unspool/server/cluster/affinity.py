@@ -29,7 +29,7 @@ def marks_of(body: Mapping[str, Any]) -> list[Hashable]:
         pieces = [str(prompt[end - _TOKENS : end]) for end in ends]
     else:
         return []
-    return [hash(pair) for pair in pairwise(["", *pieces])][::-1]
+    return [hash(pair) for pair in reversed([*pairwise(["", *pieces])])]
 
 
 def _said(value: Any) -> str:

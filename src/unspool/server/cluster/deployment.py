@@ -24,7 +24,9 @@ _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 @contextmanager
-def deployed(address: str, count: int, name: str, sources: Sources, arguments: Mapping[str, Any]) -> Iterator[list[Any]]:
+def deployed(
+    address: str, count: int, name: str, sources: Sources, arguments: Mapping[str, Any]
+) -> Iterator[list[Any]]:
     """A handle for each replica. `arguments` are for `create_app`. Replicas that have the same `name` are replaced."""
     with ExitStack() as stack:
         cluster = stack.enter_context(closing(Cluster(address)))

@@ -38,6 +38,7 @@ class ReplyReader:
         """In OpenAI's form. If the reply is cut short, so are the last one's arguments."""
         self._form, self._tools, self._schema_of = form, tools, schema_of
         self._thoughts: list[str] | None = None
+        self._space = ""
         self._has_text = False
         self._new = Pieces([], [], [])
         self._scanner = Scanner()
@@ -45,7 +46,7 @@ class ReplyReader:
 
     @property
     def reasoning(self) -> str | None:
-        return None if self._thoughts is None else "".join(self._thoughts).strip()
+        return None if self._thoughts is None else "".join(self._thoughts)
 
     def push(self, text: str, *, last: bool = False) -> Pieces:
         """Returns what is new."""
@@ -71,7 +72,7 @@ class ReplyReader:
                 if (is_first or form.answer_openings) and (found := (yield from scanner.match(thinking))):
                     opened = blocks[found.number]
             if opened is not None:
-                self._thoughts = [*self._thoughts, "\n"] if self._thoughts else []
+                self._thoughts, self._space = self._thoughts or [], "\n"
                 if not (yield from scanner.until([compiled(opened.after, "")], self._think)):
                     self._think(self._unmarked_rest())
                     return
@@ -117,9 +118,14 @@ class ReplyReader:
         return "" if marker and marker[0].endswith((">", "]", "=")) else self._scanner.text
 
     def _think(self, text: str) -> None:
+        """Whitespace waits for more text, so that none ends the reasoning, streamed or whole."""
         assert self._thoughts is not None
-        self._thoughts.append(text)
-        self._new.reasoning.append(text)
+        text = self._space + text if self._thoughts else text.lstrip()
+        said = text.rstrip()
+        self._space = text[len(said) :]
+        if said:
+            self._thoughts.append(said)
+            self._new.reasoning.append(said)
 
     def _say(self, text: str) -> None:
         self._has_text = self._has_text or bool(text)

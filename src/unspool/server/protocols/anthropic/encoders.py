@@ -27,7 +27,7 @@ class MessageEncoder(ResponseEncoder):
 
     def first_chunks(self) -> Iterable[Chunk]:
         usage = {"input_tokens": self.replies[0].output.prompt_tokens, "output_tokens": 0}
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: dict[str, Any] = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head() | empty}]
 
     def chunks(self, reply: int, choice: int, event: Event) -> Iterator[Chunk]:

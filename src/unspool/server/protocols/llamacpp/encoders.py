@@ -39,7 +39,9 @@ class CompletionEncoder(ResponseEncoder):
             yield self._final(reply, choice) | {"content": "", "tokens": []}
 
     def _content(self, text: str, tokens: Sequence[int], reports: Sequence[TokenReport]) -> dict[str, Any]:
-        probabilities = {"completion_probabilities": self.logprobs(reports, with_ids=True)} if self._body.n_probs else {}
+        probabilities = (
+            {"completion_probabilities": self.logprobs(reports, with_ids=True)} if self._body.n_probs else {}
+        )
         return {"content": text, "tokens": tokens if self._body.return_tokens else [], **probabilities}
 
     def _final(self, number: int, at: int) -> dict[str, Any]:

@@ -46,7 +46,11 @@ class ChatEncoder(ResponseEncoder):
         return compact(chunk) + "\n"
 
     def line(
-        self, text: str = "", thinking: str | None = None, reports: Sequence[TokenReport] = (), calls: Sequence[Any] = ()
+        self,
+        text: str = "",
+        thinking: str | None = None,
+        reports: Sequence[TokenReport] = (),
+        calls: Sequence[Any] = (),
     ) -> dict[str, Any]:
         optional = {key: value for key, value in (("thinking", thinking), ("tool_calls", calls)) if value}
         line = {"model": self._name, "created_at": timestamp(time.time()), **self._said(text, optional), "done": False}

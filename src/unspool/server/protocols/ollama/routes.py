@@ -89,7 +89,8 @@ def router(service: Service) -> APIRouter:
 
     @routes.get("/tags")
     async def tags() -> Response:
-        return Json({"models": await run_in_threadpool(list, map(models.tag, await catalog.listing()))})
+        listing = await catalog.listing()
+        return Json({"models": await run_in_threadpool(lambda: list(map(models.tag, listing)))})
 
     @routes.get("/ps")
     def loaded_models() -> Response:

@@ -172,8 +172,6 @@ class TextEncoder(_Encoder):
         return {
             "tokens": [report.text for report in reports],
             "token_logprobs": [max(report.logprob, IMPOSSIBLE) for report in reports],
-            "top_logprobs": [
-                {o.text: max(o.logprob, IMPOSSIBLE) for o in (*report.top, report)} for report in reports
-            ],
+            "top_logprobs": [{o.text: max(o.logprob, IMPOSSIBLE) for o in (*report.top, report)} for report in reports],
             "text_offset": offsets,
         }

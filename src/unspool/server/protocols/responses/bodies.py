@@ -33,7 +33,12 @@ class Tool(Body):
     def function(self) -> dict[str, Any]:
         """A custom tool, which takes free text, is a function of one string."""
         parameters = _FREE_TEXT | {"additionalProperties": False} if self.type == "custom" else self.parameters
-        return {"name": self.full_name, "description": self.description, "parameters": parameters, "strict": self.strict}
+        return {
+            "name": self.full_name,
+            "description": self.description,
+            "parameters": parameters,
+            "strict": self.strict,
+        }
 
 
 class ToolChoice(Tool):
@@ -97,7 +102,7 @@ def chat_request(
         system + messages_of(items),
         with_reply_penalties(options, service),
         [tool.function() for tool in body.callable_tools()] or None,
-        body.for_template(body.reasoning and body.reasoning.effort),
+        body.for_template(body.reasoning.effort if body.reasoning else None),
         service.memory(body),
         bool(body.continue_final_message),
     )
