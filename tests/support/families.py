@@ -44,6 +44,8 @@ FAMILIES = {
     "hermes": template("<tool_call>\n" + NAMED + "}\n</tool_call>", between="\n", thought=THINK),
     "qwen-xml": template("<tool_call>\n<function={{ name }}>\n" + each("<parameter={{ k }}>\n" + VALUE + "\n</parameter>\n") + "</function>\n</tool_call>", between="\n", thought=THINK, prompt="<think>\n"),
     "seed": template("<seed:tool_call><function={{ name }}>" + each("<parameter={{ k }}>{{ v }}</parameter>") + "</function></seed:tool_call>"),
+    "cdata": template('<function name="{{ name }}">' + each('<param name="{{ k }}">{{ "<![CDATA[" ~ v ~ "]]>" if v is string and "<" in v else v }}</param>') + "</function>", between="\n"),
+    "headed": template("<|model|>{{ name }}<|json|>" + NAMED + "}<|done|>", thought="<|model|><|thought|>THOUGHT<|done|>", answer="<|model|><|text|>{{ m.content }}<|done|>", prompt="<|model|>").replace("if m.content", "if m.content is string"),
     "llama": template('{"name": "{{ name }}", "parameters": ' + JSON + "}", check=refusing("m.tool_calls and m.tool_calls[1:]")),
     "mistral-list": template(NAMED + ', "id": "{{ c.id }}"}', before="[TOOL_CALLS][", between=", ", after="]", check=NINE + refusing("m.role == 'user' and loop.index0 and loop.previtem.role == 'tool'")),
     "mistral-args": template("[TOOL_CALLS]{{ name }}[CALL_ID]{{ c.id }}[ARGS]" + JSON, thought="[THINK]THOUGHT[/THINK]", check=NINE),

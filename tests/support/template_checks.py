@@ -40,8 +40,10 @@ CALLS = [
     ("get_weather", {"city": "Oslo"}),
 ]  # fmt: skip
 QUESTION = {"role": "user", "content": "Weather?"}
-_SPECIAL_LOOKING = re.compile(r"<\|[^<>\s]{1,40}>|<\w{1,20}\|>|<｜[^<>\s]{1,40}｜>|\[/?[A-Z_]{3,}\]|\]<\]minimax\[>\[")
-_ENDS = {"<|call|>", "<|return|>", "<|tool_response>", "<|eom_id|>", "<|calls|>", "<|end_of_msg|>", "<|content_model_end_sampling|>"}  # fmt: skip
+_SPECIAL_LOOKING = re.compile(
+    r"</assistant>|<\|[^<>\s]{1,40}>|<\w{1,20}\|>|<｜[^<>\s]{1,40}｜>|\[/?[A-Z_]{3,}\]|\]<\]minimax\[>\["
+)
+_ENDS = {"</assistant>", "<|eot|>", "<|call|>", "<|return|>", "<|tool_response>", "<|eom_id|>", "<|calls|>", "<|end_of_msg|>", "<|content_model_end_sampling|>"}  # fmt: skip
 
 
 def reference(source, messages, **variables):
@@ -138,6 +140,7 @@ def written_calls(source):
 
 def check_calls(source, calls, reply, *, control):
     """The grammar lets the model write the template's own text, which is read back whole and in any pieces."""
+    reply = reply if control else re.split("|".join(map(re.escape, _ENDS)), reply)[0]  # these are never plain text
     model = model_for(source, control=control)
     chat = model.chat(tools=TOOLS)
     layout = chat._renderers[""].render(parse_messages([QUESTION])).layout
@@ -146,6 +149,8 @@ def check_calls(source, calls, reply, *, control):
     ):  # whatever the template writes of an empty block, the model writes what is missing
         empty = re.match(rf"\s*({re.escape(block.before)})?\s*{re.escape(block.after)}", reply)
         reply = f"Hm.{block.after}" * layout.is_open + reply[empty.end() if empty else 0 :]
+        for opening in layout.format.answer_openings:  # and it writes no message for an empty text
+            reply = reply.removeprefix(opening + block.after)
     for choice in ("auto", "required"):
         answer = model_for(source, reply, control=control).chat(tools=TOOLS).send("Weather?", tool_choice=choice)
         assert (answer.text, plain(answer.tool_calls)) == ("", calls), (

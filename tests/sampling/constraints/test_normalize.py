@@ -39,6 +39,7 @@ A = {"properties": {"a": {"type": "integer"}}, "required": ["a"]}
         (Home, {"path": "a", "pet": {"kind": "dog"}, "id": 2**62}, {"path": "a", "pet": {"kind": "cow"}, "id": 1}, []),
         (K | {"required": ["k"], "anyOf": [A, {"properties": {"b": {}}}]}, {"k": "x", "a": 1}, {"k": "x", "z": 1}, []),
         (K | {"$ref": "#/$defs/a", "$defs": {"a": A}}, {"k": "x", "a": 1}, {"k": "x"}, []),
+        ({"properties": {"p": {"$id": "p.json", "$defs": {"a": A}, "allOf": [{"$ref": "#/$defs/a"}]}}, "$defs": {"a": K}}, {"p": {"a": 1}}, {"p": {"k": "x"}}, []),
         ({"allOf": [K, A]}, {"k": "x", "a": 1}, {"k": 1, "a": 1}, []),
         ({"type": "string", "nullable": True}, None, 1, []),
         ({"properties": {"z": {"anyOf": [{"not": {}}, {"type": "string"}]}, "a": {"$ref": "#/properties/z"}}}, {"z": "", "a": "b"}, {"a": 1}, []),

@@ -7,6 +7,7 @@ list. An object that lists properties and is silent on others allows no others, 
 import json
 import re
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from itertools import combinations
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -119,9 +120,24 @@ class _Normalizer:
             self._waiting.append((self._names[key], plain, choices))
         return {"$ref": f"#/$defs/{self._names[key]}"}
 
+    @cached_property
+    def _resources(self) -> dict[int, Any]:
+        """For each `$ref`, where its pointer starts: the nearest schema around it that has an `$id` of its own."""
+        found, waiting = {}, [(self._root, self._root)]
+        while waiting:
+            node, resource = waiting.pop()
+            if isinstance(node, dict):
+                has_id = isinstance(node.get("$id"), str) and node["$id"].partition("#")[0]
+                resource = node if has_id else resource
+                found |= {id(node): resource} if "$ref" in node else {}
+                node = list(node.values())
+            waiting += [(child, resource) for child in node if isinstance(child, dict | list)]
+        return found
+
     def _target(self, node: dict[str, Any]) -> Any:
-        target, address = self._root, node["$ref"].removeprefix(self._root.get("$id", "").rstrip("#"))
-        if not re.match("#(/|$)", address) or (node is not target and "$id" in node):
+        target = self._resources.get(id(node), self._root)
+        address = node["$ref"].removeprefix(target.get("$id", "").rstrip("#"))
+        if not re.match("#(/|$)", address) or (node is not self._root and "$id" in node):
             self._relaxed.add("$ref")  # nothing is ever fetched
             return True
         try:

@@ -62,6 +62,12 @@ class ArgumentReader:
             yield from self._container(schemas, allowed, notation.nested, end)
         ):
             return not end or bool((yield from scanner.match(end)))
+        if (
+            notation.quotes
+            and "string" in allowed
+            and (yield from scanner.match([compiled(notation.quotes.before, "")]))
+        ):
+            allowed, end = {"string"}, [compiled(f"{notation.quotes.after} {frame.after}", ""), *end]
         if notation.strings == "raw" and allowed == {"string"}:
             self._emit('"')
             if (yield from scanner.until(end, lambda text: self._emit(json.dumps(text, ensure_ascii=False)[1:-1]))):

@@ -36,6 +36,8 @@ class Notation:
     nested: Containers | Literal["json", "python"]
     braces: Frame | None = None
     """Set if the arguments together are a JSON object."""
+    quotes: Frame | None = None
+    """What may stand around a raw string that holds markup, as XML's CDATA does."""
 
 
 def json_notation(separator: str = ", ", colon: str = ": ", braces: Frame | None = None) -> Notation:

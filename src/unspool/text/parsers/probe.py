@@ -17,6 +17,7 @@ None if it refuses.
 
 NAMES, IDS, KEYS = ("zqfirst", "zqsecond"), ("zqid00001", "zqid00002"), ("zqkeya", "zqkeyb")
 _TEXT, _THOUGHT, _NUMBER = "zqtext", "zqthought", 7351
+_MARKUP = f"{_TEXT}<&\n{_TEXT}"
 _VALUES = {"number": _NUMBER, "boolean": True, "null": None, "array": [_TEXT], "object": {KEYS[1]: _TEXT}}
 _JSON = re.compile(rf'(\{{\s*)"{KEYS[0]}"(\s*:\s*)"{_TEXT}"(\s*,\s*)"{KEYS[1]}"\s*:\s*"{_TEXT}"(\s*\}})')
 _LONGEST_OPENING = 100  # characters
@@ -89,7 +90,7 @@ def derive_tools(render: Render, reply: ReplyFormat, ends: Collection[str]) -> T
             for id, name, given in zip(IDS, NAMES, arguments, strict=False)
         ]
         text = _reply_part(render({"content": "", "tool_calls": calls}) or "", prompt, reply.reasoning)
-        for empty in [opening + closing for opening in reply.answer_openings for closing in reply.answer_closings]:
+        for empty in [opening + end for opening in reply.answer_openings for end in reply.answer_closings[::-1]]:
             text = text.removeprefix(empty) if empty.endswith(">") and reply.reasoning else text
         return text
 
@@ -155,7 +156,8 @@ def _notation(written: Callable[[Mapping[str, Any]], str], *, head_first: bool) 
         return None
     if literals["object"]:
         is_python = "True" in texts["boolean"] or f"'{_TEXT}'" in texts["object"]
-        return Notation(fields, separator, "raw", "python" if is_python else "json"), pair
+        quotes = _quotes(field({KEYS[0]: _MARKUP}), text_frame)
+        return Notation(fields, separator, "raw", "python" if is_python else "json", quotes=quotes), pair
 
     def bare(value: Any) -> str:
         before, after = (part.replace(KEY, KEYS[0]) for part in number_frame)
@@ -171,6 +173,12 @@ def _notation(written: Callable[[Mapping[str, Any]], str], *, head_first: bool) 
     }
     containers = Containers(around, array, dict.fromkeys(_VALUES, items["number"]) | items)
     return Notation(fields, separator, "raw", containers), pair
+
+
+def _quotes(field: str, frame: Frame) -> Frame | None:
+    before, after = (part.replace(KEY, KEYS[0]) for part in frame)
+    found = _frame(field.removeprefix(before).removesuffix(after), [_MARKUP])
+    return found if found and all(found) else None
 
 
 def _frame(text: str, spellings: Sequence[str]) -> Frame | None:
