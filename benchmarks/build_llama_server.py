@@ -29,8 +29,15 @@ def _fetch_source():
     return source
 
 
+def _mend_amx(source):
+    """Some releases of GCC miscompile this one call (see `backends/llamacpp/amx.py`), and the peer should have AMX."""
+    path = source / "ggml/src/ggml-cpu/amx/mmq.cpp"
+    path.write_text(path.read_text().replace("_tile_loadconfig(&tc);", 'asm volatile("ldtilecfg %0" : : "m"(tc));'))
+
+
 if __name__ == "__main__":
+    _mend_amx(source := _fetch_source())
     options = ["-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
-    subprocess.run(["cmake", "-S", _fetch_source(), "-B", FOLDER, *options], check=True)
+    subprocess.run(["cmake", "-S", source, "-B", FOLDER, *options], check=True)
     subprocess.run(["cmake", "--build", FOLDER, "--target", "llama-server", "-j", str(machine.cores())], check=True)
     print(PROGRAM)

@@ -12,10 +12,12 @@ import httpx
 from llama_cpp import Llama
 
 from benchmarks.common import SAMPLING, seconds
+from unspool.backends.llamacpp import amx
 
 
 def llama(setup, *, flash_attn):
     """With all the threads. Fused attention is its best for long prompts, and unfused for decoding."""
+    amx.drop_if_broken()
     threads = {"n_threads": setup.threads, "n_threads_batch": setup.threads}
     return closing(Llama(str(setup.path), n_ctx=setup.context, flash_attn=flash_attn, verbose=False, **threads))
 
@@ -59,9 +61,8 @@ def llama_embedder(setup, path, *flags):
 def python_server(setup):
     threads = ["--n_threads", setup.threads, "--n_threads_batch", setup.threads]
     best = ["--flash_attn", "true", "--interrupt_requests", "false", "--logits_all", "false"]
-    return _server(
-        [sys.executable, "-m", "llama_cpp.server", "--model", setup.path, "--n_ctx", setup.context, *threads, *best]
-    )
+    start = f"import {amx.__name__} as amx, llama_cpp.server.__main__ as server; amx.drop_if_broken(); server.main()"
+    return _server([sys.executable, "-c", start, "--model", setup.path, "--n_ctx", setup.context, *threads, *best])
 
 
 def unspool_server(setup, *flags):

@@ -46,7 +46,10 @@ def test_a_full_disk_keeps_the_file_that_was_there(tiny_gguf, home, tmp_path):
     (tmp_path / "chat.json").write_text("old")
     lines = f"{'word ' * 2000}\n/save {tmp_path / 'chat.json'}\n"
     result = limited("chat", "-m", tiny_gguf, "--no-save", *SHORT, input=lines, FSIZE=5000)
-    assert "Free some space" in result.stderr and written(tmp_path) == ["chat.json"]
+    assert "Free some space" in result.stderr and sorted(path.name for path in tmp_path.iterdir()) == [
+        "chat.json",
+        "home",
+    ]
     assert (tmp_path / "chat.json").read_text() == "old"
 
 

@@ -1,5 +1,6 @@
 """The kernels inside llama.cpp: whole models, falling back to stock, and other users of the library."""
 
+import ctypes
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ from tests.kernels.support import new_graph, new_session, run_in_ggml, values
 from tests.support import foreign
 from unspool._utils import extension
 from unspool.backends.base import Chunk, Interrupted
-from unspool.backends.llamacpp import kernels, selfcheck
+from unspool.backends.llamacpp import amx, ggml, kernels, preflight, selfcheck
 from unspool.backends.llamacpp.header import read_header
 from unspool.backends.llamacpp.loader import open_gguf
 from unspool.config.settings import Settings
@@ -110,6 +111,8 @@ def test_an_interrupted_batch_leaves_the_next_one_right(fetched):
 
 def test_another_user_of_llama_cpp_gets_stock_results_even_while_ours_run(smol, fetched):
     code = f"""import llama_cpp
+from unspool.backends.llamacpp import amx
+amx.drop_if_broken()
 model = llama_cpp.Llama({str(fetched())!r}, n_threads=1, n_threads_batch=1, logits_all=True, verbose=False)
 model.eval([5, 6, 7])
 print(model.scores[2, :200].tolist())"""
@@ -204,6 +207,24 @@ def test_the_self_check_notices_kernels_that_do_nothing_or_are_not_asked():
     assert selfcheck.mismatch(session.entered, session.taken, ["q8_0"]) is None
     assert selfcheck.mismatch(lambda: session.entered(b"\1"), session.taken, []) == "RMS norm"
     assert selfcheck.mismatch(session.entered, lambda: 0, []) == "taking over ops"
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_amx_is_dropped_only_where_its_trial_crashes(monkeypatch, is_sound):
+    listed, names = (ctypes.c_void_p * 3)(1, 2, None), {1: b"AMX", 2: b"CPU_REPACK"}
+    monkeypatch.setattr(ggml, "buffer_types_for_weights", lambda: listed)
+    monkeypatch.setattr(ggml, "call", lambda function, returns, one: names[one.value])
+    monkeypatch.setattr(preflight, "survives", lambda module: is_sound)
+    amx.drop_if_broken.__wrapped__()
+    assert list(listed) == ([1, 2, None] if is_sound else [2, None, None])
+
+
+def test_a_trial_runs_once_and_may_crash(home, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for code in ("import os; os.kill(os.getpid(), 9)", ""):
+        (tmp_path / "trial.py").write_text(code)
+        assert not preflight.survives("trial")
+    assert preflight.survives("string")
 
 
 def test_weights_are_repacked_only_for_stock_kernels(fetched):

@@ -9,6 +9,7 @@ from llama_cpp._ggml import libggml
 from numpy.typing import ArrayLike, NDArray
 
 Tensor = ctypes.c_void_p
+_CPU = 0
 _Span = ctypes.c_uint8 * 2**40  # one array type for all sizes, since making a type is slow
 
 
@@ -28,11 +29,22 @@ TYPES: dict[str, int] = {call("ggml_type_name", ctypes.c_char_p, n).decode(): n 
 """ggml's types, with the numbers that GGUF files use for them."""
 
 
+def cpu_device() -> ctypes.c_void_p:
+    return ctypes.c_void_p(call("ggml_backend_dev_by_type", ctypes.c_void_p, _CPU))
+
+
+def buffer_types_for_weights() -> Any:
+    """The model loader's own list of layouts to repack weights into, which ends in null. The first call makes it."""
+    registry = ctypes.c_void_p(call("ggml_backend_dev_backend_reg", ctypes.c_void_p, cpu_device()))
+    function = call("ggml_backend_reg_get_proc_address", ctypes.c_void_p, registry, b"ggml_backend_dev_get_extra_bufts")
+    return ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(function)(cpu_device())
+
+
 class Graph:
     """Shapes are NumPy's, with the innermost axis last. ggml lists axes the other way round."""
 
-    def __init__(self, size: int = 2**22) -> None:
-        self.context = Tensor(call("ggml_init", ctypes.c_void_p, _InitParams(size, None, False)))
+    def __init__(self, size: int = 2**22, *, no_alloc: bool = False) -> None:
+        self.context = Tensor(call("ggml_init", ctypes.c_void_p, _InitParams(size, None, no_alloc)))
         self.handle = Tensor(call("ggml_new_graph", ctypes.c_void_p, self.context))
 
     def __enter__(self) -> Self:

@@ -4,7 +4,7 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import NamedTuple
 
@@ -12,13 +12,12 @@ import llama_cpp
 from llama_cpp._ggml import libggml
 
 from unspool._utils import extension
-from unspool.backends.llamacpp import ggml, selfcheck
+from unspool.backends.llamacpp import amx, ggml, selfcheck
 
 _KNOWN_RELEASE = "0.3.38", "f5e6915"
 """Of llama-cpp-python, and the commit of its ggml: the one that native/ggml_abi.h describes."""
 _EXTRA_BUFFER_TYPES = "_Z39ggml_backend_cpu_get_extra_buffer_typesv"
 _OBJECT_HEADER = 32  # bytes that ggml keeps before each tensor
-_CPU = 0
 _installing = threading.Lock()
 
 
@@ -65,6 +64,8 @@ class Kernels(NamedTuple):
 
 
 def choose(wanted: str, *, on_gpu: bool) -> Kernels:
+    with _installing, suppress(AttributeError):  # a library that exports less is on its own
+        amx.drop_if_broken()
     if wanted == "llama.cpp" or on_gpu:
         return Kernels(f"llama.cpp ({'the model is on a GPU' if on_gpu else 'as asked'})")
     with _installing:
@@ -107,14 +108,7 @@ def _is_known(library: ctypes.PyDLL) -> bool:
 
 
 def _install(library: ctypes.PyDLL) -> bool:
-    def pointer(name: str, *arguments: object) -> ctypes.c_void_p:
-        return ctypes.c_void_p(ggml.call(name, ctypes.c_void_p, *arguments))
-
-    buffer_types, device = pointer(_EXTRA_BUFFER_TYPES), pointer("ggml_backend_dev_by_type", _CPU)
-    # The model loader copies that list on first use. Have it do so now, so that it never places weights with us.
-    registry = pointer("ggml_backend_dev_backend_reg", device)
-    copy_list = ggml.call(
-        "ggml_backend_reg_get_proc_address", ctypes.c_void_p, registry, b"ggml_backend_dev_get_extra_bufts"
-    )
-    ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(copy_list)(device)
-    return bool(library.unspool_install(buffer_types, device, libggml["ggml_op_name"], libggml["ggml_type_name"]))
+    buffer_types = ctypes.c_void_p(ggml.call(_EXTRA_BUFFER_TYPES, ctypes.c_void_p))
+    ggml.buffer_types_for_weights()  # the loader's copy is made before we join, so that it never places weights with us
+    names = libggml["ggml_op_name"], libggml["ggml_type_name"]
+    return bool(library.unspool_install(buffer_types, ggml.cpu_device(), *names))

@@ -39,9 +39,7 @@ def ensure_loadable(header: Header, lora: Path | None, projector: Path | None) -
     suspects = " or ".join(str(path) for path in (header.paths[0], lora, projector) if path)
     failure = f"{suspects} is damaged or unsupported; fetch it again or choose another"
     answer = _run(failure, "load", header.paths[0], lora or "", projector or "").splitlines()[-1]
-    with suppress(OSError):  # with a read-only home the trial is only repeated
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.write_bytes(answer)
+    _remember(passed, answer)
     return CacheSize(*json.loads(answer))
 
 
@@ -49,10 +47,37 @@ def quantise(source: Path, target: Path, kind: str) -> None:
     _run(f"Quantising to {kind} failed; check the free space, or use :Q8_0", "quantise", source, target, kind)
 
 
-def _run(failure: str, *arguments: str | Path) -> bytes:
+def survives(module: str) -> bool:
+    """Whether a module runs to its end with this build of the native library, which is tried once."""
+    verdict = files.home() / "checked" / f"{module}.{fingerprint()}"
+    with suppress(OSError, ValueError):
+        return bool(json.loads(verdict.read_bytes()))
+    has_survived = not _child(module).returncode
+    _remember(verdict, json.dumps(has_survived).encode())
+    return has_survived
+
+
+def leave_no_core() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+def _remember(path: Path, answer: bytes) -> None:
+    with suppress(OSError):  # with a read-only home the trial is only repeated
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(answer)
+
+
+def _child(module: str, *arguments: str | Path) -> subprocess.CompletedProcess[bytes]:
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GGML_NO_BACKTRACE": "1"}
-    command = [sys.executable, "-P", "-m", __name__, *map(str, arguments)]
-    child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment, check=False)
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=environment, check=False)
+
+
+def _run(failure: str, *arguments: str | Path) -> bytes:
+    child = _child(__name__, *arguments)
     if child.returncode == _REFUSED:
         raise ModelError(child.stdout.decode(errors="replace"))
     if child.returncode:
@@ -92,10 +117,7 @@ def _quantise(source: str, target: str, kind: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    leave_no_core()
     try:
         if sys.argv[1] == "load":
             _load(*sys.argv[2:])
