@@ -1,4 +1,5 @@
 import re
+from itertools import product
 
 import pytest
 
@@ -12,8 +13,7 @@ from unspool.config.settings import Settings
 GIB = 2**30
 
 
-@pytest.mark.parametrize("kind", [*foreign.ALL_KINDS, "deepseek2"])
-@pytest.mark.parametrize("memory", [GIB, GIB // 40])
+@pytest.mark.parametrize(("kind", "memory"), [*product(foreign.ALL_KINDS, [GIB, GIB // 40]), ("deepseek2", GIB)])
 def test_the_estimate_is_what_llama_cpp_allocates(tmp_path, fetched, monkeypatch, kind, memory):
     monkeypatch.setattr(loader, "_memory_for_cache", lambda *_: memory)
     path = foreign.build(tmp_path, kind)

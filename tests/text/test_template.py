@@ -109,9 +109,9 @@ def test_reasoning_comes_back_apart_and_leaves_later_prompts():
     assert "hm" not in last_view(model) and "assistant\nFour.<|im_end|>" in last_view(model)
 
 
-def test_a_constrained_reply_is_an_answer_although_the_template_opens_a_reasoning_block():
-    model = fake_model(template=THINKING, context=1024)
-    assert model.chat().send("Q", choices=["yes"]).text == "yes" and "<think></think>\n\n" in last_view(model)
+def test_a_model_that_never_stops_reasoning_answers_within_a_budget():
+    model = fake_model(template=THINKING, context=1024, defaults={"reasoning_budget": 3})
+    assert model.chat().send("Q", choices=["yes"]).text == "yes"
     assert model.chat(tools=[{"name": "f"}]).send("Q", tool_choice="f").tool_calls[0]["function"]["name"] == "f"
 
 

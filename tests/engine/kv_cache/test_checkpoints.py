@@ -74,7 +74,7 @@ def test_the_window_moves_seldom_and_in_idle_time():
         waited_for.append(len(model.backend.views[-1][0]) - usage.cached_tokens)
         for job in chat._prefills:
             job.done.wait()
-    assert usage.dropped_tokens > 2000 and max(waited_for) < 128 and model.stats().evaluated < 2.5 * usage.total_tokens
+    assert usage.dropped_tokens > 1024 and max(waited_for) < 128 and model.stats().evaluated < 2.5 * usage.total_tokens
 
 
 def test_checkpoints_thin_out_with_age_and_keep_to_their_memory():

@@ -64,7 +64,7 @@ def test_past_a_limit_the_error_names_it(options, said):
 
 
 def test_a_grammar_that_is_slow_to_compile_is_refused():
-    source = "root ::= r0\n" + "".join(f"r{at} ::= r{at + 1}\n" for at in range(60_000)) + 'r60000 ::= "a"'
+    source = "root ::= " + '("")' * 2_000_000
     with pytest.raises(unspool.OptionError, match="more than 3 seconds"):
         fake_model().generate("a", grammar=source)
 

@@ -46,7 +46,8 @@ def compiled(pattern: str, lead: str = _SPACE, ahead: str = "") -> "regex.Patter
     source = ""
     for part, following in zip(parts, [*parts[1:], ""], strict=True):
         if part == KEY:
-            source += r"(?P<key>[^<>\n]{1,256}?)" if following else r"(?P<key>[^<>\s]{1,256}+)"
+            stop = regex.escape(following[:1])  # or a key could reach over other arguments to one of another kind
+            source += rf"(?P<key>[^<>\n{stop}]{{1,256}}?)" if following else r"(?P<key>[^<>\s]{1,256}+)"
         else:
             source += _SPACE if part.isspace() else _VARIABLE.get(part) or regex.escape(part)
     if not ahead and pattern.rstrip().endswith((NAME, KEY)):
