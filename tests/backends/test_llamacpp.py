@@ -11,6 +11,7 @@ import unspool
 from tests.support import tiny
 from unspool.backends.base import Chunk
 from unspool.backends.llamacpp import native
+from unspool.backends.llamacpp.header import read_header
 from unspool.backends.llamacpp.loader import open_gguf
 from unspool.backends.sizing import layers_that_fit, size_pool
 from unspool.config.settings import Settings
@@ -194,3 +195,8 @@ def test_shifted_cells_are_saved_right_from_a_full_pool(tmp_path, fetched):
         logits = backend.forward([Chunk(2, [5], 120, 1)])[0][0]
         expected = tiny.logprobs(model, [*tokens[:4], *tokens[12:], 5])[-1]
         np.testing.assert_allclose(logits - np.logaddexp.reduce(logits), expected, atol=0.02)
+
+
+def test_a_token_is_found_in_the_header(fetched):
+    header = read_header(fetched())
+    assert [header.has_string(text) for text in ("<|im_end|>", "<|im_end", "<fim_prefix>")] == [True, False, False]

@@ -91,7 +91,9 @@ def test_reranking_in_both_shapes(server):
     with unspool.load_reranker() as reranker:
         wanted = 1 / (1 + np.exp(-reranker.score(query, TEXTS)))
     body = {"query": query, "documents": [TEXTS[0], {"text": TEXTS[1]}], "top_n": 1, "return_documents": True}
-    (best,) = httpx.post(f"{server.url}/v1/rerank", json=body).json()["results"]
+    answer = httpx.post(f"{server.url}/v1/rerank", json=body).json()
+    (best,) = answer["results"]
+    assert answer["model"] == "cross-encoder/ms-marco-MiniLM-L6-v2"
     assert best == {"index": 1, "relevance_score": pytest.approx(wanted[1], abs=1e-3), "document": {"text": TEXTS[1]}}
     ranked = httpx.post(f"{server.url}/rerank", json={"query": query, "texts": TEXTS}).json()
     assert [one["index"] for one in ranked] == list(np.argsort(-wanted))

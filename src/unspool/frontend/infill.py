@@ -24,6 +24,8 @@ _FAMILIES = (
     _Markers("<PRE>", "<SUF>", "<MID>"),  # Code Llama
     _Markers("[PREFIX]", "[SUFFIX]", None),  # Codestral
 )
+PREFIX_TOKENS = tuple(lead + one.prefix for one in _FAMILIES for lead in ("", "▁"))
+"""A model that has one of these can fill in the middle."""
 _ENDS = ("<file_sep>", "<|file_sep|>", "<|file_separator|>", "<fim_pad>", "<|fim_pad|>", "<|endoftext|>", "<EOT>")
 _BLOCKS = 32  # in a context, which leave one by one
 

@@ -34,6 +34,7 @@ class Header:
     weights_by_type: Counter[int]
     """How many weights are stored in each of GGUF's number formats."""
     num_expert_weights: int = 0
+    metadata_bytes: int = 0
 
     @property
     def architecture(self) -> str:
@@ -52,6 +53,13 @@ class Header:
     def is_reranker(self) -> bool:
         has_head = any(name.startswith("cls.") for name in self.tensors)
         return self.is_encoder and has_head and self.number("pooling_type") in (_POOLING_NONE, _POOLING_RANK)
+
+    def has_string(self, text: str) -> bool:
+        """Whether the metadata has it as a whole string. This finds a token without reading the vocabulary."""
+        if not self.paths:
+            return False
+        with self.paths[0].open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            return data.find(struct.pack("<Q", len(text.encode())) + text.encode(), 0, self.metadata_bytes) >= 0
 
     def number(self, key: str, default: int = 0) -> int:
         """One of the architecture's whole numbers; the largest, if it differs by layer."""
@@ -130,6 +138,7 @@ def read_header(path: Path) -> Header:
         tensors,
         weights,
         sum(part.num_expert_weights for part in parts),
+        parts[0].metadata_bytes,
     )
 
 
@@ -157,7 +166,7 @@ def _parse(reader: _Reader, path: Path) -> tuple[Header, int]:
     tensor_count, key_count = reader.count("Q", _MOST_ENTRIES), reader.count("Q", _MOST_ENTRIES)
     metadata = {reader.string(): reader.value() for _ in range(key_count)}
     names, weights, last = [], Counter[int](), (0, 0, 0)
-    experts = 0
+    experts, metadata_bytes = 0, reader.at
     for _ in range(tensor_count):
         names.append(reader.string())
         shape = reader.take(f"{reader.count('I', _MOST_DIMENSIONS)}Q")
@@ -165,7 +174,7 @@ def _parse(reader: _Reader, path: Path) -> tuple[Header, int]:
         last = max(last, (offset, kind, math.prod(shape)))
         weights[kind] += math.prod(shape)
         experts += math.prod(shape) * ("exps." in names[-1])
-    header = Header((path,), metadata, frozenset(names), weights, experts)
+    header = Header((path,), metadata, frozenset(names), weights, experts, metadata_bytes)
     if not names:
         return header, reader.at
     offset, kind, elements = last

@@ -107,9 +107,9 @@ def router(service: Service) -> APIRouter:
         results = [
             {"index": at, "relevance_score": scores[at], **({"document": text(at)} if text(at) else {})} for at in order
         ]
-        count = record_of(http.scope).num_encoded
-        usage = {"prompt_tokens": count, "total_tokens": count}
-        whole = {"model": body.model or reranker.name, "object": "list", "usage": usage, "results": results}
+        record = record_of(http.scope)
+        usage = {"prompt_tokens": record.num_encoded, "total_tokens": record.num_encoded}
+        whole = {"model": body.model or record.model, "object": "list", "usage": usage, "results": results}
         return Json(whole, headers=headers)
 
     return routes

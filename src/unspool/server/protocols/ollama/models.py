@@ -14,6 +14,7 @@ from gguf import LlamaFileType
 from unspool.api.model import Model
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.errors import ModelError
+from unspool.frontend.infill import PREFIX_TOKENS
 from unspool.server.pool import ServedModel, weight_bytes
 from unspool.server.protocols.ollama.encoders import timestamp
 
@@ -46,7 +47,7 @@ def shown(served: ServedModel) -> dict[str, Any]:
         "tools": True,
         "vision": served.has_projector,
         "thinking": bool(re.search("think|reasoning", template)),
-        "insert": any(re.match(r"tokenizer\.ggml\.(fim_pre|prefix)_token_id", key) for key in metadata),
+        "insert": any(map(header.has_string, PREFIX_TOKENS)),
     }
     generating = ["completion", *(name for name, is_there in can.items() if is_there)]
     return {

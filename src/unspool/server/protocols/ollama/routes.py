@@ -76,7 +76,10 @@ def router(service: Service) -> APIRouter:
             "load_duration": int((loaded - record.arrived) * 1e9),
             "prompt_eval_count": record.num_encoded,
         }
-        whole = {"model": body.model or embedder.name, "embeddings": await run_in_threadpool(vectors.as_lists, rows)}
+        whole = {
+            "model": body.model or record.model,
+            "embeddings": await run_in_threadpool(vectors.as_lists, rows),
+        }
         return await run_in_threadpool(Json, whole | figures, headers=ignored_header(body.model_extra or ()))
 
     @routes.post("/embeddings", openapi_extra=documented(bodies.Embeddings))
