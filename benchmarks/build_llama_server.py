@@ -2,6 +2,7 @@
 
 import io
 import subprocess
+import sys
 import tarfile
 from importlib.metadata import version
 from pathlib import Path
@@ -27,6 +28,13 @@ def _fetch_source():
         with tarfile.open(fileobj=io.BytesIO(package)) as archive:
             archive.extractall(FOLDER, filter="data")
     return source
+
+
+def convert_with_llama_cpp(checkpoint):
+    target = FOLDER / f"{checkpoint.name}.gguf"
+    command = [_fetch_source() / "convert_hf_to_gguf.py", checkpoint, "--outtype", "q8_0", "--outfile", target]
+    subprocess.run([sys.executable, *command], check=True, stderr=subprocess.DEVNULL)
+    return target
 
 
 def _mend_amx(source):

@@ -6,16 +6,19 @@ import selectors
 import socket
 from contextlib import ExitStack
 from functools import partial
+from itertools import cycle, islice
 from statistics import median
 
 import httpx
 
-import unspool
 from benchmarks import peers
+from benchmarks.build_llama_server import convert_with_llama_cpp
 from benchmarks.common import PROSE, STORIES, row, seconds, words
 from benchmarks.race import Race
 from benchmarks.serving import whole_history
 from benchmarks.turns import Trimming
+from unspool.embedding.loading import DEFAULT_EMBEDDER
+from unspool.hub import names, resolve
 
 _CHATS = {
     "/v1/chat/completions": "messages",
@@ -98,9 +101,10 @@ def agent_loop(setup):
 
 
 def embeddings(setup):
+    """Both sides serve the file that llama.cpp converts, since it cannot read the tokenizer in ours."""
     sentences = [sentence for paragraph in PROSE for sentence in paragraph.split(". ")]
     with ExitStack() as stack:
-        path = stack.enter_context(unspool.load_embedder()).path
+        path = convert_with_llama_cpp(resolve.folder_for(names.parse(DEFAULT_EMBEDDER)))
         ours, http = (
             stack.enter_context(peers.unspool_server(setup, "--embedder", path)),
             stack.enter_context(httpx.Client(timeout=900)),
@@ -118,7 +122,7 @@ def embeddings(setup):
         count = setup.size(256, 8)
 
         def embed(url, round):
-            texts = sentences[count * round : count * (round + 1)]
+            texts = list(islice(cycle(sentences), count * round, count * (round + 1)))
             bodies = [
                 {"model": "m", "input": texts[at : at + 32], "encoding_format": "base64"} for at in range(0, count, 32)
             ]

@@ -15,6 +15,8 @@ from unspool.frontend.parser import ReplyParser
 from unspool.frontend.request import Prompt
 from unspool.sampling.logprobs import TokenReport
 
+_MAX_BATCH = 32  # events, so that a reader with a backlog lets others have their turn
+
 
 class OutputStream:
     def __init__(self, engine: Engine, *, held: bool = False) -> None:
@@ -136,25 +138,33 @@ class OutputStream:
         yield from (event for choice, event in self._last_events() if not choice)
 
     async def events_async(self) -> AsyncGenerator[Event, None]:
-        async with aclosing(self.all_events_async()) as events:
-            async for choice, event in events:
-                if not choice:
-                    yield event
+        async with aclosing(self.batches_async()) as batches:
+            async for batch in batches:
+                for choice, event in batch:
+                    if not choice:
+                        yield event
 
-    async def all_events_async(self) -> AsyncGenerator[tuple[int, Event], None]:
-        """The events of every choice, each with that one's index."""
+    async def batches_async(self, interval: float = 0) -> AsyncGenerator[list[tuple[int, Event]], None]:
+        """The events of every choice, each with that one's index.
+
+        Between the first batch and the last, they come at most once in `interval` seconds. All streams keep to one
+        clock, so that the reader's thread takes a core from the model once for all of them.
+        """
         num_raw, num_sent, done = 0, 0, False
+        ending = asyncio.ensure_future(self.wait_async())
         try:
             while not done:
                 await self.wait_async(num_raw)
                 done, num_raw, new = self.is_done, len(self._raw), self._parse(num_sent)
                 num_sent += len(new)
-                for event in new:
-                    yield event
+                for start in range(0, len(new), _MAX_BATCH):
+                    yield new[start : start + _MAX_BATCH]
+                if interval and num_sent and not done:
+                    await asyncio.wait([ending], timeout=interval - time.monotonic() % interval)
         finally:
+            ending.cancel()
             self.cancel()
-        for event in self._last_events():
-            yield event
+        yield self._last_events()
 
     def wait_for_start(self) -> None:
         with self._changed:

@@ -28,6 +28,8 @@ STORED_RESPONSES, STORED_CHARACTERS = 4096, 2**28
 """Kept for `previous_response_id`, of all accounts together."""
 ROOM_SECONDS = 300.0
 """How long a model waits for others to fall idle, when it does not fit beside them."""
+STREAM_INTERVAL = 0.05
+"""Seconds between a stream's writes. Tokens that come faster go out together, each in its own event."""
 KEEP_ALIVE_SECONDS = 15.0
 """The longest that a stream is silent."""
 STALLED_SECONDS = 30.0

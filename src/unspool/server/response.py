@@ -19,6 +19,9 @@ from unspool.server.errors import APIError, Json, api_error
 from unspool.server.requests import GenerationRequest
 from unspool.server.service import Service
 
+_Batch = tuple[int, list[tuple[int, Event]]]
+"""A reply's index, and events with the index of their choice."""
+
 
 class GenerationResponse(Response):
     """However it ends, its replies are cancelled and their room in the queue is given back."""
@@ -79,9 +82,11 @@ class GenerationResponse(Response):
                 await encoder.keep(whole := await run_in_threadpool(encoder.whole))
                 return await run_in_threadpool(Json, whole, headers=self._extra)
             await stream.write("".join(map(encoder.frame, encoder.first_chunks())))
-            async with aclosing(_merged(replies)) as events:
-                async for found in events:
-                    await stream.emit(encoder.chunks(*found))
+            async with aclosing(_merged(replies)) as batches:
+                async for index, batch in batches:
+                    await stream.emit(
+                        chunk for choice, event in batch for chunk in encoder.chunks(index, choice, event)
+                    )
             await stream.emit(await encoder.last_chunks())
             return None
 
@@ -129,19 +134,19 @@ def _listing(header: str, names: Iterable[str]) -> dict[str, str]:
     return {header: listed.rstrip()} if listed else {}
 
 
-async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[tuple[int, int, Event], None]:
-    """The events of all replies as they come, each with its reply's index and its choice's."""
+async def _merged(replies: Sequence[Reply]) -> AsyncGenerator[_Batch, None]:
+    """The events of all replies as they come."""
     if len(replies) == 1:
-        async with aclosing(replies[0].output.all_events_async()) as events:
-            async for choice, event in events:
-                yield 0, choice, event
+        async with aclosing(replies[0].output.batches_async(limits.STREAM_INTERVAL)) as batches:
+            async for batch in batches:
+                yield 0, batch
         return
-    queue: asyncio.Queue[tuple[int, int, Event] | Exception | None] = asyncio.Queue(len(replies))
+    queue: asyncio.Queue[_Batch | Exception | None] = asyncio.Queue(len(replies))
 
     async def forward(index: int) -> None:
         try:
-            async for choice, event in replies[index].output.all_events_async():
-                await queue.put((index, choice, event))
+            async for batch in replies[index].output.batches_async(limits.STREAM_INTERVAL):
+                await queue.put((index, batch))
             await queue.put(None)
         except Exception as error:
             await queue.put(error)
