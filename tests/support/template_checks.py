@@ -65,7 +65,8 @@ def reference(source, messages, **variables):
 
 def model_for(source, *replies, control=True, **settings):
     """It follows its scripts as far as a grammar lets it. With `control`, the template's markers are control tokens."""
-    markers = sorted(set(_SPECIAL_LOOKING.findall(source)) - {*SPECIAL}) if control else []
+    markers = sorted(set(_SPECIAL_LOOKING.findall(source)) - {*SPECIAL})
+    markers = [marker for marker in markers if control or marker in _ENDS]
     tokenizer = FakeTokenizer(extra=markers)
     tokenizer.control_ids |= {tokenizer.added_tokens[marker] for marker in markers}
     tokenizer.eog_ids |= {tokenizer.added_tokens[marker] for marker in _ENDS & {*markers}}
@@ -140,7 +141,6 @@ def written_calls(source):
 
 def check_calls(source, calls, reply, *, control):
     """The grammar lets the model write the template's own text, which is read back whole and in any pieces."""
-    reply = reply if control else re.split("|".join(map(re.escape, _ENDS)), reply)[0]  # these are never plain text
     model = model_for(source, control=control)
     chat = model.chat(tools=TOOLS)
     layout = chat._renderers[""].render(parse_messages([QUESTION])).layout
