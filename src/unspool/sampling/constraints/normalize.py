@@ -123,7 +123,7 @@ class _Normalizer:
     @cached_property
     def _resources(self) -> dict[int, Any]:
         """For each `$ref`, where its pointer starts: the nearest schema around it that has an `$id` of its own."""
-        found, waiting = {}, [(self._root, self._root)]
+        found, waiting = dict[int, Any](), [(self._root, self._root)]
         while waiting:
             node, resource = waiting.pop()
             if isinstance(node, dict):
