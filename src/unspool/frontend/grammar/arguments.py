@@ -10,6 +10,7 @@ from unspool.sampling.constraints.normalize import TYPES, references
 from unspool.sampling.constraints.schema import COMPACT_JSON
 from unspool.text.parsers.base import KINDS, Containers, Frame, Notation, kind_of
 from unspool.text.parsers.patterns import KEY
+from unspool.text.parsers.schemas import branches, kinds_of
 
 _TRACKED = 64  # keys, which are bits of a rule's parameter
 _BARE = Frame("", "")
@@ -30,7 +31,6 @@ class ArgumentGrammar:
         self._writer, self._notation, self._schema = writer, notation, schema
         self._definitions = schema.get("$defs", {}) if isinstance(schema, dict) else {}
         self._containers: dict[tuple[int, str, bool], str] = {}
-        self._free: dict[str, Any] = {}
 
     def rule(self) -> str | None:
         """None if no object fits the schema."""
@@ -47,21 +47,8 @@ class ArgumentGrammar:
 
     def _branches(self, schema: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         """Each kind of value that fits, with the plain schema that allows it."""
-        waiting, seen = [schema], set()
-        while waiting:
-            schema = waiting.pop()
-            schema = self._free if schema is True or schema == {} else schema
-            if schema is False or id(schema) in seen:
-                continue
-            seen.add(id(schema))
-            if "$ref" in schema:
-                waiting.append(self._definitions[schema["$ref"].rpartition("/")[2]])
-            elif "anyOf" in schema:
-                waiting += schema["anyOf"]
-            else:
-                kinds = {kind.replace("integer", "number") for kind in schema.get("type", TYPES)}
-                kinds &= set(map(kind_of, schema["enum"])) if "enum" in schema else kinds
-                yield from ((kind, schema) for kind in KINDS if kind in kinds)
+        for plain in branches([schema], self._schema):
+            yield from ((kind, plain) for kind in KINDS if kind in kinds_of(plain))
 
     def _json(self, schema: Any) -> str:
         needed, waiting = dict[str, Any](), references(schema := {k: v for k, v in schema.items() if k != "$defs"})
@@ -125,19 +112,17 @@ class ArgumentGrammar:
     def _field(self, key: str, schema: Any, frames: Mapping[str, Frame], notation: Notation) -> str | None:
         """One value with what stands around it."""
         writer, slots, bodies = self._writer, {KEY: key}, []
-        branches = list(self._branches(schema))
+        options = list(self._branches(schema))
         if notation.strings == "json":
-            branches = [("number", schema if isinstance(schema, dict) else {})] if branches else []
+            options = [("number", schema if isinstance(schema, dict) else {})] if options else []
         # Where nothing tells them apart, a string of any text already spells every other value.
-        elif notation.strings == "raw" and any(
-            kind == "string" and not one.keys() - {"type"} for kind, one in branches
-        ):
-            branches = [
+        elif notation.strings == "raw" and any(kind == "string" and not one.keys() - {"type"} for kind, one in options):
+            options = [
                 (kind, one)
-                for kind, one in branches
+                for kind, one in options
                 if kind == "string" or frames[kind] != frames["string"] or self._is_marked(kind)
             ]
-        for kind, one in branches:
+        for kind, one in options:
             before, after = frames[kind]
             if kind == "string" and notation.strings == "raw":
                 value, after = writer.text_before(after, self._string(one))

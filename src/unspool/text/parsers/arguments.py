@@ -3,7 +3,7 @@
 import ast
 import json
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ import regex
 from unspool.text.parsers.base import KINDS, Containers, Frame, Notation, kind_of
 from unspool.text.parsers.patterns import KEY, compiled
 from unspool.text.parsers.scanner import Patterns, Reading, Scanner
+from unspool.text.parsers.schemas import branches, kinds_of
 
 _CONSTANTS = {"true": True, "false": False, "null": None}
 _DEEPEST = 64
@@ -54,7 +55,7 @@ class ArgumentReader:
     def _value(self, schemas: list[Any], kinds: set[str], frame: Frame) -> Reading[bool]:
         """Returns whether it was whole."""
         scanner, notation = self._scanner, self._notation
-        allowed = {kind for schema in self._branches(schemas) for kind in _kinds(schema)} & kinds or kinds
+        allowed = {kind for schema in self._branches(schemas) for kind in kinds_of(schema)} & kinds or kinds
         yield from scanner.skip(frame.before[len(frame.before.rstrip()) :])
         lead = frame.after[: len(frame.after) - len(frame.after.lstrip())]
         end = [compiled(frame.after, f"(?:{regex.escape(lead)})?")] if frame.after.strip() else []
@@ -121,36 +122,16 @@ class ArgumentReader:
             emit(self._scanner.take(len(self._scanner.text)))
         return False
 
-    def _branches(self, schemas: Sequence[Any]) -> list[Mapping[str, Any]]:
-        """The plain schemas that a value may fit. They are as `normalize` leaves them."""
-        waiting, found, seen = list(schemas) or [{}], list[Mapping[str, Any]](), set()
-        while waiting:
-            schema = waiting.pop()
-            if not isinstance(schema, Mapping):
-                found += [{}] if schema else []
-            elif "$ref" in schema:
-                name = schema["$ref"].rpartition("/")[2]
-                waiting += [] if name in seen else [self._schema.get("$defs", {}).get(name, {})]
-                seen.add(name)
-            elif others := schema.get("anyOf") or schema.get("oneOf"):
-                waiting += others
-            else:
-                found.append(schema)
-        return found
+    def _branches(self, schemas: list[Any]) -> Iterator[dict[str, Any]]:
+        return branches(schemas or [True], self._schema)
 
 
-def _children(schema: Mapping[str, Any], brackets: str, key: str, index: int) -> list[Any]:
+def _children(schema: dict[str, Any], brackets: str, key: str, index: int) -> list[Any]:
     if brackets == "{}":
         return [schema.get("properties", {}).get(key, schema.get("additionalProperties", True))] * (
-            "object" in _kinds(schema)
+            "object" in kinds_of(schema)
         )
-    return [*schema.get("prefixItems", ())[index:], schema.get("items", True)][: "array" in _kinds(schema)]
-
-
-def _kinds(schema: Mapping[str, Any]) -> set[str]:
-    if "enum" in schema:
-        return set(map(kind_of, schema["enum"]))
-    return {"number" if kind == "integer" else kind for kind in schema.get("type", KINDS)}
+    return [*schema.get("prefixItems", ())[index:], schema.get("items", True)][: "array" in kinds_of(schema)]
 
 
 def _typed(text: str, allowed: set[str], *, is_raw: bool) -> Any:

@@ -154,14 +154,16 @@ def _notation(written: Callable[[Mapping[str, Any]], str], *, head_first: bool) 
         return Notation(fields | {"string": number_frame}, separator, "python", "python"), pair
     if not text_frame.after.strip():
         return None
+
+    def bare(value: Any, frame: Frame = number_frame) -> str:
+        before, after = (part.replace(KEY, KEYS[0]) for part in frame)
+        return field({KEYS[0]: value}).removeprefix(before).removesuffix(after)
+
     if literals["object"]:
         is_python = "True" in texts["boolean"] or f"'{_TEXT}'" in texts["object"]
-        quotes = _quotes(field({KEYS[0]: _MARKUP}), text_frame)
+        wrapping = _frame(bare(_MARKUP, text_frame), [_MARKUP])
+        quotes = wrapping if wrapping and all(wrapping) else None
         return Notation(fields, separator, "raw", "python" if is_python else "json", quotes=quotes), pair
-
-    def bare(value: Any) -> str:
-        before, after = (part.replace(KEY, KEYS[0]) for part in number_frame)
-        return field({KEYS[0]: value}).removeprefix(before).removesuffix(after)
 
     array = Frame(*(atoms(bare([])) or ["", ""])[:2]) if len(atoms(bare([]))) in (0, 2) else None
     around = _frame(bare(_VALUES["object"]), [second])
@@ -173,12 +175,6 @@ def _notation(written: Callable[[Mapping[str, Any]], str], *, head_first: bool) 
     }
     containers = Containers(around, array, dict.fromkeys(_VALUES, items["number"]) | items)
     return Notation(fields, separator, "raw", containers), pair
-
-
-def _quotes(field: str, frame: Frame) -> Frame | None:
-    before, after = (part.replace(KEY, KEYS[0]) for part in frame)
-    found = _frame(field.removeprefix(before).removesuffix(after), [_MARKUP])
-    return found if found and all(found) else None
 
 
 def _frame(text: str, spellings: Sequence[str]) -> Frame | None:

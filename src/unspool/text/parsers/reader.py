@@ -107,7 +107,8 @@ class ReplyReader:
             id = "".join(secrets.choice(string.ascii_letters) for _ in range(9))  # Mistral's templates want nine
             self._new.calls.append(CallPiece(len(self.calls), "", id, name))
             self.calls.append({"id": id, "type": "function", "function": {"name": name, "arguments": ""}})
-            yield from ArgumentReader(self._scanner, tools.notation, self._schema_of(name), self._argue).read(ends)
+            schema = True if tools.notation.braces else self._schema_of(name)  # JSON says its own types
+            yield from ArgumentReader(self._scanner, tools.notation, schema, self._argue).read(ends)
             if (found := (yield from self._scanner.until(following, len))) is None:
                 return
             name = found.groups["name"]
