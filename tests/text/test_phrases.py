@@ -15,6 +15,12 @@ from unspool.text.detokenizer import Detokenizer
 some_phrases = st.lists(st.text("abß", min_size=1, max_size=5), max_size=6)
 
 
+def partial_match(text, phrase):
+    """Where an end of `text` starts that `phrase` starts with too; the text's length if none does."""
+    starts = range(max(0, len(text) - len(phrase)), len(text))
+    return next((start for start in starts if phrase.startswith(text[start:])), len(text))
+
+
 @pytest.mark.parametrize("remembered", [2, 2**16])
 @given(some_phrases, st.lists(st.text("abß", max_size=4), max_size=12))
 def test_the_automaton_finds_what_a_plain_search_does(remembered, words, pieces):
@@ -26,7 +32,7 @@ def test_the_automaton_finds_what_a_plain_search_does(remembered, words, pieces)
             (state, found), known, text = automaton.scan(state, piece), len(text), text + piece
             starts = [at for at in range(len(text)) for w in words if text.startswith(w, at) and at + len(w) > known]
             assert found == (len(text) - min(starts) if starts else None)
-            assert state.depth == len(text) - min((phrases.partial_match(text, w) for w in words), default=len(text))
+            assert state.depth == len(text) - min((partial_match(text, w) for w in words), default=len(text))
 
 
 @given(

@@ -56,9 +56,3 @@ class PhraseAutomaton:
                 reached = State(low, high, depth, reached, depth if len(self._phrases[low]) == depth else reached.match)
             self._transitions[source, character] = reached
         return reached
-
-
-def partial_match(text: str, phrase: str) -> int:
-    """Where an end of `text` starts that `phrase` starts with too; the text's length if none does."""
-    starts = range(max(0, len(text) - len(phrase)), len(text))
-    return next((start for start in starts if phrase.startswith(text[start:])), len(text))
