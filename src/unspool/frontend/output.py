@@ -151,7 +151,7 @@ class OutputStream:
         clock, so that the reader's thread takes a core from the model once for all of them.
         """
         num_raw, num_sent, done = 0, 0, False
-        ending = asyncio.ensure_future(self.wait_async())
+        ending = asyncio.ensure_future(self.wait_async()) if interval else None
         try:
             while not done:
                 await self.wait_async(num_raw)
@@ -159,10 +159,11 @@ class OutputStream:
                 num_sent += len(new)
                 for start in range(0, len(new), _MAX_BATCH):
                     yield new[start : start + _MAX_BATCH]
-                if interval and num_sent and not done:
+                if ending and num_sent and not done:
                     await asyncio.wait([ending], timeout=interval - time.monotonic() % interval)
         finally:
-            ending.cancel()
+            if ending:
+                ending.cancel()
             self.cancel()
         yield self._last_events()
 
