@@ -7,7 +7,6 @@ import socket
 from contextlib import ExitStack
 from functools import partial
 from itertools import cycle, islice
-from statistics import median
 
 import httpx
 
@@ -64,22 +63,16 @@ def eight_clients(setup):
             ]
             _at_once(url, route, [body | options | {"stream": True} for body in asked])
 
+        def measure(number, route, side, round):
+            prompts = [f"{at}.{round}.{number} {story}" for at, story in enumerate(STORIES[:8])]
+            return seconds(partial(side, route, prompts))
+
         for number, route in enumerate([*_CHATS, "/completion"]):
-            times = []
-            for round in range(-1, 2 * setup.rounds):
-                prompts = [f"{at}.{round}.{number} {story}" for at, story in enumerate(STORIES[:8])]
-                times.append([seconds(partial(side, route, prompts)) for side in (over_http, library)])
-            ours, theirs = (8 * options["max_tokens"] / median(side) for side in zip(*times[1:], strict=True))
-            shares = [theirs / ours for ours, theirs in times[1:]]
-            result = f"{median(shares):.2f}x ({min(shares):.2f} to {max(shares):.2f})"
-            yield row(
-                f"8 clients on `{route}`",
-                f"{ours:.0f} tok/s",
-                f"the library: {theirs:.0f} tok/s",
-                result,
-                "0.95x",
-                median(shares) >= 0.95,
-            )
+            timed = partial(measure, number, route)
+            for side in (over_http, library):  # to warm up
+                timed(side, -1)
+            race = Race(setup, timed, over_http, {"the library": library}, rounds=2 * setup.rounds)
+            yield race.rates(f"8 clients on `{route}`", 8 * options["max_tokens"], 0.95)
 
 
 def agent_loop(setup):

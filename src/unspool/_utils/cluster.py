@@ -4,10 +4,9 @@ import logging
 import os
 import re
 import socket
-import sys
 from typing import Any
 
-from unspool._utils import extras
+from unspool._utils import extras, plugins
 from unspool.errors import BackendError
 
 _TIMEOUT = 10  # seconds, for a connection
@@ -29,9 +28,8 @@ class Cluster:
             raise BackendError(
                 f"No Ray cluster answers at {address}: {error} Start one with `ray start --head`."
             ) from None
-        for name, module in list(sys.modules.items()):
-            if name.startswith("unspool_plugin_"):  # workers do not have these files
-                self.ray.cloudpickle.register_pickle_by_value(module)
+        for module in plugins.loaded():  # workers do not have these files
+            self.ray.cloudpickle.register_pickle_by_value(module)
         workers = [node["Resources"] for node in self.ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         self.cpus = [int(worker["CPU"]) for worker in workers]
         """Of each node that has any."""

@@ -8,11 +8,17 @@ from types import ModuleType
 from unspool._utils import files
 from unspool.errors import InputError
 
+_PREFIX = "unspool_plugin_"
+
+
+def loaded() -> list[ModuleType]:
+    return [module for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)]
+
 
 def run(path: files.StrPath) -> ModuleType:
     """Each file runs once."""
     location = str(files.located(path))
-    name = f"unspool_plugin_{Path(location).stem}"
+    name = f"{_PREFIX}{Path(location).stem}"
     if name in sys.modules and sys.modules[name].__file__ == location:
         return sys.modules[name]
     source = files.read_text(path)

@@ -90,7 +90,7 @@ class Embedder(_Encoder):
             for window in own
         ]
         starts = np.cumsum([0, *map(len, windows[:-1])])
-        return _unit(np.add.reduceat(_unit(backend.run(inputs)), starts))
+        return unit_length(np.add.reduceat(unit_length(backend.run(inputs)), starts))
 
 
 class Reranker(_Encoder):
@@ -139,6 +139,6 @@ def _windows(tokens: list[int], room: int, overlap: int = 0) -> list[list[int]]:
     return [tokens[start : end + overlap] for start, end in pairwise(span * at // count for at in range(count + 1))]
 
 
-def _unit(vectors: Vectors) -> Vectors:
+def unit_length(vectors: Vectors) -> Vectors:
     scaled: Vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
     return scaled

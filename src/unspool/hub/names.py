@@ -86,6 +86,10 @@ def _on_hub(address: str, tag: str | None) -> ModelName | None:
     return ModelName(place, tag) if not path or found["page"] or found.start("repo") else None
 
 
+def is_file_name(tag: str | None) -> bool:
+    return bool(tag and tag.lower().endswith(".gguf"))
+
+
 def _is_projector(name: str) -> bool:
     return "mmproj" in name.lower()
 
@@ -102,7 +106,7 @@ def gguf_models(names: Iterable[str]) -> list[str]:
 
 
 def choose_gguf(names: Iterable[str], tag: str | None) -> str | None:
-    if tag and tag.lower().endswith(".gguf"):  # even one that does not look like a model
+    if is_file_name(tag):  # even one that does not look like a model
         return next((parts_of(name)[0] for name in names if name == tag), None)
     models = gguf_models(names)
     for wanted in [tag] if tag else _PREFERRED:

@@ -80,21 +80,17 @@ def _local(folder: Path, tag: str | None, purpose: Purpose) -> StoredModel:
 
 def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
     chosen = names.choose_gguf(listing, tag)
-    if chosen is None and (_is_file(tag) or (names.gguf_models(listing) and not _weights(listing))):
+    if chosen is None and (names.is_file_name(tag) or (names.gguf_models(listing) and not _weights(listing))):
         raise ModelError(
             f"{name} has no {tag} file. It has: {', '.join(names.gguf_models(listing)) or 'no GGUF file'}."
         )
     return chosen
 
 
-def _is_file(tag: str | None) -> bool:
-    return bool(tag and tag.lower().endswith(".gguf"))
-
-
 def _fetch(repo: str, tag: str | None, kept: ModelFolder, purpose: Purpose) -> StoredModel:
     from unspool.hub import convert, remote
 
-    folder = None if _is_file(tag) else _checkpoint_at_hand(repo, kept)
+    folder = None if names.is_file_name(tag) else _checkpoint_at_hand(repo, kept)
     if folder and (purpose == "generate" or _has_pooling(folder)):
         return _converted(repo, folder, tag, kept, purpose)
     listing, revision = remote.list_files(repo)

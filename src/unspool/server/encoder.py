@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from unspool.api.model import Model
+from unspool.engine.jobs.branch import FinishReason
 from unspool.frontend.events import Event
 from unspool.frontend.reply import Reply
 from unspool.sampling.logprobs import TokenLogprob, TokenReport
@@ -13,6 +14,11 @@ Chunk = dict[str, Any] | str
 
 IMPOSSIBLE = -9999.0
 """A log-probability, since JSON has no minus infinity."""
+
+
+def is_cut_short(reason: FinishReason) -> bool:
+    """No protocol has a word for a cancelled reply, so it counts as one that reached its limit."""
+    return reason in ("length", "cancelled")
 
 
 def compact(chunk: Chunk) -> str:

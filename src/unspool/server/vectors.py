@@ -8,7 +8,7 @@ import numpy as np
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
-from unspool.embedding.models import Embedder, Reranker, Vectors
+from unspool.embedding.models import Embedder, Reranker, Vectors, unit_length
 from unspool.server import limits
 from unspool.server.errors import APIError
 from unspool.server.request_log import record_of
@@ -24,10 +24,7 @@ async def embed(http: Request, embedder: Embedder, texts: Sequence[str], dimensi
         raise APIError(f"dimensions is {dimensions}, and this model has {embedder.size}. Ask for fewer.", "dimensions")
     limits.at_most(sum(map(len, texts)), limits.TEXT_CHARACTERS, "input", "characters")
     vectors = await _in_slices(http, embedder, texts, partial(embedder.embed, kind=kind), "input")
-    if dimensions is not None:
-        vectors = vectors[:, :dimensions]
-        vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-    return vectors
+    return vectors if dimensions is None else unit_length(vectors[:, :dimensions])
 
 
 async def rerank(http: Request, reranker: Reranker, query: str, texts: Sequence[str]) -> Vectors:

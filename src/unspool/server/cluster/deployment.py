@@ -4,7 +4,6 @@ Each is an application of its own, since a request cannot be sent to a chosen re
 """
 
 import logging
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -13,6 +12,7 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 
+from unspool._utils import plugins
 from unspool._utils.cluster import Cluster
 from unspool.errors import BackendError
 from unspool.server.catalog import Sources
@@ -33,15 +33,12 @@ def deployed(
         threads = _threads_each(cluster, count, sources.settings.get("threads"))
         resources = {"num_cpus": threads, "num_gpus": int(sum(cluster.gpus) >= count)}
         history = SharedHistory(cluster.ray.remote(num_cpus=0)(ResponseHistory).remote())
-        plugins = [module for key, module in sys.modules.items() if key.startswith("unspool_plugin_")]
         sources = replace(sources, settings={**sources.settings, "threads": threads})
         replica: Any = serve.deployment(
             ray_actor_options=resources, max_ongoing_requests=_CALLS, logging_config=_QUIET
         )(Replica)
-        targets = [
-            serve.RunTarget(replica.bind(sources, plugins, {**arguments, "history": history}), f"{name}-{index}", None)
-            for index in range(count)
-        ]
+        given = sources, plugins.loaded(), {**arguments, "history": history}
+        targets = [serve.RunTarget(replica.bind(*given), f"{name}-{index}", None) for index in range(count)]
         logging.getLogger("ray.serve").disabled = True
         try:
             serve.start(proxy_location="Disabled", logging_config=_QUIET)

@@ -5,7 +5,7 @@ from typing import Any
 
 from unspool.frontend.events import Event
 from unspool.server.blocks import Block, Blocks
-from unspool.server.encoder import Chunk, ResponseEncoder, left_out, timings
+from unspool.server.encoder import Chunk, ResponseEncoder, is_cut_short, left_out, timings
 from unspool.text.tool_history import arguments_object
 
 _DELTAS = {
@@ -50,7 +50,7 @@ class MessageEncoder(ResponseEncoder):
 
     def _stop(self) -> dict[str, Any]:
         choice = self.replies[0].choices[0]
-        if choice.finish_reason in ("length", "cancelled"):
+        if is_cut_short(choice.finish_reason):
             return {"stop_reason": "max_tokens", "stop_sequence": None}
         if choice.stop_string and not choice.tool_calls:
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_string}

@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from unspool.frontend.events import Event, ReasoningDelta, TextDelta
 from unspool.sampling.logprobs import TokenReport
-from unspool.server.encoder import Chunk, ResponseEncoder, compact, left_out, timings
+from unspool.server.encoder import Chunk, ResponseEncoder, compact, is_cut_short, left_out, timings
 from unspool.server.protocols.ollama.bodies import as_context
 from unspool.text.tool_history import arguments_object
 
@@ -71,7 +71,7 @@ class ChatEncoder(ResponseEncoder):
         taken = timings(reply)
         return {
             "done": True,
-            "done_reason": "length" if reply.finish_reason in ("length", "cancelled") else "stop",
+            "done_reason": "length" if is_cut_short(reply.finish_reason) else "stop",
             "total_duration": int((time.perf_counter() - self._arrived) * 1e9),
             "load_duration": int((reply.output.created - self._arrived) * 1e9),
             "prompt_eval_count": reply.usage.prompt_tokens,

@@ -9,13 +9,13 @@ from typing import Any
 from unspool.engine.jobs.branch import Choice, FinishReason
 from unspool.frontend.events import Event, Finish, ReasoningDelta, TextDelta, ToolCallArguments, ToolCallStart, Usage
 from unspool.sampling.logprobs import TokenReport
-from unspool.server.encoder import IMPOSSIBLE, Chunk, ResponseEncoder, left_out, timings
+from unspool.server.encoder import IMPOSSIBLE, Chunk, ResponseEncoder, is_cut_short, left_out, timings
 from unspool.server.protocols.openai.bodies import Completion, Generating
 from unspool.server.requests import TextRequest
 
 
 def _finish_reason(reason: FinishReason, *, called: bool) -> str:
-    return "length" if reason in ("length", "cancelled") else "tool_calls" if called else "stop"
+    return "length" if is_cut_short(reason) else "tool_calls" if called else "stop"
 
 
 class _Encoder(ResponseEncoder, ABC):

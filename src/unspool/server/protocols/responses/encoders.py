@@ -9,7 +9,7 @@ from starlette.concurrency import run_in_threadpool
 
 from unspool.frontend.events import Event
 from unspool.server.blocks import Block, Blocks
-from unspool.server.encoder import Chunk, ResponseEncoder, left_out, timings
+from unspool.server.encoder import Chunk, ResponseEncoder, is_cut_short, left_out, timings
 from unspool.server.protocols.responses.bodies import Create
 from unspool.text.tool_history import arguments_object
 
@@ -90,7 +90,7 @@ class ResponseEvents(ResponseEncoder):
         return block.name in self._tools and self._tools[block.name].type == "custom"
 
     def _is_cut(self) -> bool:
-        return self.replies[0].done and self.replies[0].finish_reason in ("length", "cancelled")
+        return self.replies[0].done and is_cut_short(self.replies[0].finish_reason)
 
     def _item_id(self, block: Block) -> str:
         return f"{_PREFIXES[block.kind]}_{self._id}_{block.index}"
