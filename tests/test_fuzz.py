@@ -288,7 +288,7 @@ def test_request_bodies(fuzz, model):
     }  # fmt: skip
     with TestClient(create_app(model), base_url="http://127.0.0.1") as client:
         for route, bodies in seeds.items():
-            fuzz(lambda path, route=route: use(path, route), bodies, rounds=70)
+            fuzz(lambda path, route=route: use(path, route), bodies, rounds=100)
 
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"])
