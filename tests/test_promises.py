@@ -71,7 +71,9 @@ def test_version_2_of_a_saved_chat_and_of_a_store_opens(tmp_path, home):
     with unspool.Store(shutil.copy(SAMPLES / "store-2.sqlite3", tmp_path)) as store:
         for chat in (model.load_chat(SAMPLES / "chat-2.json"), model.resume(store, 1)):
             assert (chat.summary, chat.documents, chat.messages[0]["content"]) == ("Kim has a dog.", ["note"], "Привет")
-            assert chat.send("a", max_tokens=1).sources == [unspool.Source("note", "whole", "The dog is Rex.", 0)]
+            reply = chat.send("a", max_tokens=1)
+            reply.wait()
+            assert reply.sources == [unspool.Source("note", "whole", "The dog is Rex.", 0)]
 
 
 def test_version_1_of_a_study_resumes(tmp_path):

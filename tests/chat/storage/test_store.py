@@ -145,3 +145,13 @@ def test_snapshots_count_against_the_swap_space(tmp_path, home, monkeypatch):
     chat.save(tmp_path / "chat")
     sizes = [(model.load_chat(tmp_path / "chat"), model.stats().parked_bytes)[1] for _ in range(6)]
     assert sizes == [sizes[0] * count for count in (1, 2, 3, 3, 3, 3)] and sizes[0]
+
+
+def test_a_closed_store_says_so_and_its_chat_goes_on(store):
+    chat = fake_model().chat(store=store)
+    store.close()
+    with pytest.raises(unspool.StorageError, match="is closed"):
+        store.summaries()
+    with pytest.warns(unspool.UnspoolWarning, match="is closed"):
+        chat.send("a", max_tokens=2).wait()
+    assert len(chat.messages) == 2

@@ -17,6 +17,7 @@ class Connection:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lock = threading.RLock()
+        self._closed = False
         with self._explained():
             self._db = sqlite3.connect(path, _BUSY_TIMEOUT, check_same_thread=False, isolation_level=None)
             self._db.execute("PRAGMA foreign_keys = ON")
@@ -25,10 +26,13 @@ class Connection:
     def close(self) -> None:
         with self._lock:
             self._db.close()
+            self._closed = True
 
     @contextmanager
     def locked(self) -> Iterator[sqlite3.Connection]:
         with self._lock, self._explained():
+            if self._closed:
+                raise StorageError(f"The chat store {self._path} is closed. Keep it open until its chats' replies end.")
             yield self._db
 
     @contextmanager
