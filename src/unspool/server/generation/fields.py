@@ -18,14 +18,30 @@ from unspool.server.http.body import Body, parse_json
 from unspool.server.http.errors import APIError
 
 _JSON_TYPES: dict[type, Any] = {int: "integer", float: "number", bool: "boolean", str: "string", dict: "object"}
-_ANY_OBJECT = {"type": "object"}
 _WRAPPING = {"name", "description", "strict", "schema"}  # any other key shows that `json_schema` is the schema itself
 
+ANY_OBJECT = {"type": "object"}
+"""The schema of a reply that is to be JSON, where a request gives none."""
 
-class Generating(Body):
-    """Fields that every protocol's generating routes take. Any other is an option, or is ignored."""
+History = Annotated[
+    list[Any], Field(min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]])
+]
+Alternatives = Annotated[StrictInt, Field(ge=0, le=limits.ALTERNATIVES, description="Alternatives to report.")]
+
+
+class ForModel(Body):
+    """A request that one of the served models answers."""
 
     model: str | None = Field(None, description="Default: the first that the server was started with.")
+
+    def seconds(self) -> float | None:
+        """How long the model is to stay loaded afterwards, in a protocol that can say so."""
+        return None
+
+
+class Generating(ForModel):
+    """Fields that every protocol's generating routes take. Any other is an option, or is ignored."""
+
     stream: StrictBool | None = None
     preset: str | None = Field(None, description="The name of a preset that the server was started with.")
     return_progress: StrictBool | None = Field(None, description="A stream reports how much of its prompt is read.")
@@ -33,10 +49,6 @@ class Generating(Body):
     @property
     def is_streamed(self) -> bool:
         return bool(self.stream)
-
-    def seconds(self) -> float | None:
-        """How long the model is to stay loaded afterwards, in a protocol that can say so."""
-        return None
 
 
 class Completing(Generating):
@@ -84,7 +96,7 @@ class ResponseFormat(Body):
             return {}
         wrapped = self.json_schema or {}
         schema = wrapped.get("schema") if "schema" in wrapped or wrapped.keys() <= _WRAPPING else wrapped
-        schema = schema or self.bare_schema or beside.get("json_schema") or _ANY_OBJECT
+        schema = schema or self.bare_schema or beside.get("json_schema") or ANY_OBJECT
         return {"json_schema": schema} | ({"strict": True} if self.strict or wrapped.get("strict") else {})
 
 
@@ -100,7 +112,7 @@ def _structural_tags(given: Mapping[str, Any]) -> dict[str, Any]:
             StructTag(
                 trigger=next(one for one in (form or given)["triggers"] if tag["begin"].startswith(one)),
                 begin=tag["begin"],
-                grammar=dict(tag["content"]["json_schema"] if form else tag.get("schema") or _ANY_OBJECT),
+                grammar=dict(tag["content"]["json_schema"] if form else tag.get("schema") or ANY_OBJECT),
                 end=tag["end"],
             )
             for tag in (form["tags"] if form else given["structures"])

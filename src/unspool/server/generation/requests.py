@@ -167,11 +167,11 @@ class TextRequest:
         """Before `start`. It is given up if the client leaves."""
         if self.scores is not None:
             for prompt in self.prompts:
-                plain = await run_in_threadpool(_unmixed, prompt, model)
+                plain = await run_in_threadpool(_plain, prompt, model)
                 self.scores.append(await score_prompt(model.client, plain, self.options))
 
     def start(self, model: Model) -> Iterator[Reply]:
-        prompts = [_unmixed(prompt, model) for prompt in self.prompts]
+        prompts = [_plain(prompt, model) for prompt in self.prompts]
         for one in prompts:
             self._texts.append(partial(str, one) if isinstance(one, str) else cache(partial(model.detokenize, one)))
         own: dict[str, Any] = {"transform": LineLimits(model.client.tokenizer, *self.lines)} if any(self.lines) else {}
@@ -182,8 +182,14 @@ GenerationRequest = ChatRequest | TextRequest
 """Its `start` starts the replies, one for each prompt, on a worker thread."""
 
 
-def _unmixed(prompt: Prompt, model: Model) -> str | list[int]:
-    if isinstance(prompt, str):
-        return prompt
-    parts = ([one] if isinstance(one, int) else model.tokenize(one, add_start=not at) for at, one in enumerate(prompt))
-    return [token for part in parts for token in part]
+def _plain(prompt: Prompt, model: Model) -> str | list[int]:
+    return prompt if isinstance(prompt, str) else tokenized(prompt, model)
+
+
+def tokenized(parts: Sequence[str | int], model: Model, *, add_start: bool = True, special: bool = True) -> list[int]:
+    """The ids of a mixture of text and ids."""
+    tokens: list[int] = []
+    for at, one in enumerate(parts):
+        is_start = add_start and not at
+        tokens += [one] if isinstance(one, int) else model.tokenize(one, add_start=is_start, special=special)
+    return tokens

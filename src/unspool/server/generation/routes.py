@@ -11,7 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from unspool.api.model import Model
 from unspool.server.generation import fields
 from unspool.server.generation.encoder import ResponseEncoder
-from unspool.server.generation.requests import GenerationRequest
+from unspool.server.generation.requests import ChatRequest, GenerationRequest
 from unspool.server.generation.response import GenerationResponse, ignored_header
 from unspool.server.generation.service import Admission, Service
 from unspool.server.http.accounts import account_of
@@ -47,11 +47,21 @@ class Exchange:
     def _num_choices(self, body: fields.Generating, options: Mapping[str, Any]) -> int:
         return int(options.get("n", self.catalog.defaults_for(body.model).get("n", 1)))
 
-    def memory(self, body: fields.Chatting) -> dict[str, Any]:
-        """For `ChatRequest`. Call it on a worker thread: the embedder is known only once the server has started."""
+    def chat(
+        self,
+        body: fields.Chatting,
+        messages: list[Any],
+        options: Mapping[str, Any],
+        tools: list[dict[str, Any]] | None,
+        effort: str | bool | None,
+        *,
+        continuing: bool | None,
+    ) -> ChatRequest:
+        """Call it on a worker thread: recall's embedder is known only once the server has started."""
         if body.recall:
             self.catalog.started.result()
-        return {"recall": body.recall or False, "summarize": bool(body.summarize), "embedder": self.catalog.embedder}
+        memory = {"recall": body.recall or False, "summarize": bool(body.summarize), "embedder": self.catalog.embedder}
+        return ChatRequest(messages, options, tools or None, body.for_template(effort), memory, continuing)
 
     def reply(self, body: fields.Generating, request: GenerationRequest, encoder: ResponseEncoder) -> Response:
         """The response that runs `request`, streamed or whole as the body asks."""

@@ -9,6 +9,7 @@ import numpy as np
 from starlette.concurrency import run_in_threadpool
 
 from unspool.embedding.models import Vectors, unit_length
+from unspool.server.generation.fields import ForModel
 from unspool.server.generation.routes import Exchange
 from unspool.server.http import limits
 from unspool.server.http.errors import APIError
@@ -19,16 +20,13 @@ _SLICE = 128  # texts
 
 
 async def embed(
-    exchange: Exchange,
-    model: str | None,
-    texts: Sequence[str],
-    dimensions: int | None,
-    kind: Side,
-    keep_alive: float | None = None,
+    exchange: Exchange, body: ForModel, given: str | Sequence[str], dimensions: int | None = None, kind: Side = None
 ) -> tuple[Vectors, float]:
     """The vectors, and when the model was ready. With `dimensions`, the first so many, at unit length again."""
+    texts = [given] if isinstance(given, str) else given
+    exchange.ignored += body.model_extra or ()
     limits.at_most(sum(map(len, texts)), limits.TEXT_CHARACTERS, "input", "characters")
-    async with exchange.using(model, "embedder", keep_alive) as (embedder, _):
+    async with exchange.using(body.model, "embedder", body.seconds()) as (embedder, _):
         ready, size = time.perf_counter(), embedder.size
         if dimensions is not None and dimensions > size:
             raise APIError(f"dimensions is {dimensions}, and this model has {size}. Ask for fewer.", "dimensions")
@@ -36,12 +34,13 @@ async def embed(
     return vectors if dimensions is None else unit_length(vectors[:, :dimensions]), ready
 
 
-async def rerank(exchange: Exchange, model: str | None, query: str, texts: Sequence[str]) -> Vectors:
+async def rerank(exchange: Exchange, body: ForModel, query: str, texts: Sequence[str]) -> Vectors:
     """For each text, the probability that it answers the query."""
+    exchange.ignored += body.model_extra or ()
     size = sum(map(len, texts)) + len(query) * len(texts)
     limits.at_most(size, limits.TEXT_CHARACTERS, "documents", "characters, with the query counted for each")
     limits.at_most(len(query), limits.QUERY_CHARACTERS, "query", "characters")
-    async with exchange.using(model, "reranker") as (reranker, _):
+    async with exchange.using(body.model, "reranker") as (reranker, _):
         logits = await _in_slices(exchange, reranker, texts, partial(reranker.score, query), "documents")
         exchange.record.num_encoded += len(texts) * await run_in_threadpool(reranker.count_tokens, [query])
     probabilities: Vectors = np.exp(-np.logaddexp(0, -logits))

@@ -15,7 +15,6 @@ from unspool.server.generation.blocks import Block, Blocks
 from unspool.server.generation.encoder import Chunk, ResponseEncoder, ending, is_cut_short, left_out, timings
 from unspool.server.generation.requests import ChatRequest
 from unspool.server.generation.routes import Exchange, Routes
-from unspool.server.http import limits
 from unspool.server.http.body import Body
 from unspool.server.http.errors import APIError
 from unspool.tools.definitions import function_of
@@ -81,9 +80,7 @@ class OutputConfig(Body):
 class Messages(fields.Chatting):
     """A request for the next message of a history."""
 
-    messages: list[Any] = Field(
-        min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
-    )
+    messages: fields.History
     system: str | list[Any] | None = None
     tools: list[Tool] | None = None
     tool_choice: ToolChoice | None = None
@@ -98,9 +95,9 @@ def _chat_request(exchange: Exchange, body: Messages) -> ChatRequest:
     tools = [function_of(dict(one), at) for at, one in enumerate(body.tools or ()) if one.is_clients_own]
     exchange.ignored += [f"tools.{one.type}" for one in body.tools or () if not one.is_clients_own]
     thinks = body.thinking is not None and body.thinking.type != "disabled"
-    for_template = body.for_template(thinks and ((body.output_config and body.output_config.effort) or True))
+    effort = thinks and ((body.output_config and body.output_config.effort) or True)
     messages = [*_system(body.system), *body.messages]  # the library reads its blocks
-    return ChatRequest(messages, options, tools or None, for_template, exchange.memory(body), continuing=None)
+    return exchange.chat(body, messages, options, tools, effort, continuing=None)
 
 
 def _own_options(body: Messages) -> dict[str, Any]:
@@ -111,7 +108,7 @@ def _own_options(body: Messages) -> dict[str, Any]:
         own["tool_choice"] = {"any": "required", "tool": choice.name}.get(choice.type, choice.type)
         own["parallel_tool_calls"] = not choice.disable_parallel_tool_use
     if form := (body.output_config and body.output_config.format) or body.output_format:
-        own["json_schema"] = form.json_schema or {"type": "object"}
+        own["json_schema"] = form.json_schema or fields.ANY_OBJECT
     if body.thinking and body.thinking.budget_tokens is not None:
         own["reasoning_budget"] = body.thinking.budget_tokens
     return own

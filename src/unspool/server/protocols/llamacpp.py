@@ -18,7 +18,7 @@ from unspool.frontend.request.options import DEFAULTS
 from unspool.sampling.logprobs import TokenReport
 from unspool.server.generation import fields, vectors
 from unspool.server.generation.encoder import Chunk, ResponseEncoder, ending, is_cut_short, left_out, timings
-from unspool.server.generation.requests import Prompt, TextRequest
+from unspool.server.generation.requests import Prompt, TextRequest, tokenized
 from unspool.server.generation.routes import Exchange, Routes
 from unspool.server.http import limits
 from unspool.server.http.body import Body
@@ -33,10 +33,9 @@ _ERROR_KINDS = {404: "not_found_error", 429: "unavailable_error", 503: "unavaila
 routes = Routes()
 
 
-class Tokenize(Body):
+class Tokenize(fields.ForModel):
     """A text to turn into token ids."""
 
-    model: str | None = None
     content: str | list[str | StrictInt] | None = None
     prompt: str | None = Field(None, description="vLLM's name for content.")
     text: str | None = Field(None, description="Another name for content.")
@@ -50,32 +49,24 @@ class Tokenize(Body):
 
     def answer(self, given: str | list[str | int], model: Model) -> dict[str, Any]:
         adds_bos = self.content is None if self.add_special is None else self.add_special
-        ids: list[int] = []
-        for at, one in enumerate([given] if isinstance(given, str) else given):
-            is_first = adds_bos and not at
-            ids += (
-                [one] if isinstance(one, int) else model.tokenize(one, add_start=is_first, special=self.parse_special)
-            )
+        parts = [given] if isinstance(given, str) else given
+        ids = tokenized(parts, model, add_start=adds_bos, special=self.parse_special)
         if not self.with_pieces:
             return {"tokens": ids, "count": len(ids)}
-        pieces = map(model.client.tokenizer.piece, token_ids(ids, model.client.tokenizer))
-        return {
-            "tokens": [{"id": id, "piece": _shown(one)} for id, one in zip(ids, pieces, strict=True)],
-            "count": len(ids),
-        }
+        tokenizer = model.client.tokenizer
+        pieces = [{"id": id, "piece": _shown(tokenizer.piece(id))} for id in token_ids(ids, tokenizer)]
+        return {"tokens": pieces, "count": len(ids)}
 
 
-class Detokenize(Body):
+class Detokenize(fields.ForModel):
     """Token ids to turn into text."""
 
-    model: str | None = None
     tokens: list[StrictInt]
 
 
-class Embedding(Body):
+class Embedding(fields.ForModel):
     """Texts to turn into vectors."""
 
-    model: str | None = None
     content: str | list[str] = Field(
         validation_alias=AliasChoices("content", "input"), min_length=1, examples=["Hello"]
     )
@@ -84,7 +75,7 @@ class Embedding(Body):
 class Generating(fields.Completing):
     """The fields that /completion and /infill share."""
 
-    n_probs: StrictInt | None = Field(None, ge=0, le=limits.ALTERNATIVES, description="Alternatives to report.")
+    n_probs: fields.Alternatives | None = None
     n_cmpl: StrictInt | None = Field(None, description="Another name for n.")
     return_tokens: StrictBool | None = None
 
@@ -127,10 +118,9 @@ class Document(Body):
     text: str
 
 
-class Rerank(Body):
+class Rerank(fields.ForModel):
     """Texts to rank by how well they answer a query."""
 
-    model: str | None = None
     query: str
     documents: list[str | Document] | None = None
     texts: list[str] | None = Field(None, description="In place of documents, for an answer shaped as TEI's.")
@@ -308,9 +298,7 @@ async def detokenize(exchange: Exchange, body: Detokenize) -> Any:
 @routes("POST", "/embedding", "/embeddings")
 async def embedding(exchange: Exchange, body: Embedding) -> Response:
     """A vector of unit length for each text, of any length."""
-    texts = [body.content] if isinstance(body.content, str) else body.content
-    rows, _ = await vectors.embed(exchange, body.model, texts, None, None)
-    exchange.ignored += body.model_extra or ()
+    rows, _ = await vectors.embed(exchange, body, body.content)
     return await run_in_threadpool(
         lambda: exchange.json([{"index": at, "embedding": [row]} for at, row in enumerate(vectors.as_lists(rows))])
     )
@@ -322,9 +310,8 @@ async def rerank(exchange: Exchange, body: Rerank) -> Any:
     texts = [one if isinstance(one, str) else one.text for one in body.documents or body.texts or ()]
     if not texts:
         raise APIError("documents is missing or empty. Give the texts to rank.", "documents")
-    scores = (await vectors.rerank(exchange, body.model, body.query, texts)).tolist()
+    scores = (await vectors.rerank(exchange, body, body.query, texts)).tolist()
     order = sorted(range(len(texts)), key=lambda at: -scores[at])[: body.top_n]
-    exchange.ignored += body.model_extra or ()
 
     def text(at: int) -> dict[str, Any]:
         return {"text": texts[at]} if body.return_documents or body.return_text else {}

@@ -21,7 +21,7 @@ from unspool.server.generation.encoder import Chunk, ResponseEncoder, compact, i
 from unspool.server.generation.requests import ChatRequest, GenerationRequest, TextRequest
 from unspool.server.generation.routes import Exchange, Routes
 from unspool.server.http import limits
-from unspool.server.http.body import Body, parse_json
+from unspool.server.http.body import parse_json
 from unspool.server.http.errors import APIError
 
 _UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
@@ -34,7 +34,7 @@ PATHS = r"/api/.*"
 routes = Routes()
 
 
-class Leasing(Body):
+class Leasing(fields.ForModel):
     """A request that may say how long its model stays loaded."""
 
     keep_alive: StrictFloat | str | None = Field(
@@ -62,7 +62,7 @@ class Generating(Leasing, fields.Chatting):
     format: Literal["", "json"] | dict[str, Any] | None = None
     think: StrictBool | str | None = None
     logprobs: StrictBool | None = None
-    top_logprobs: StrictInt | None = Field(None, ge=0, le=limits.ALTERNATIVES)
+    top_logprobs: fields.Alternatives | None = None
     truncate: StrictBool | None = Field(None, description="If false, a prompt that does not fit is an error.")
 
     @property
@@ -97,7 +97,6 @@ class Generate(Generating):
 class Embed(Leasing):
     """Texts to turn into vectors."""
 
-    model: str | None = None
     input: str | list[str] | None = Field(None, examples=["Hello"])
     dimensions: StrictInt | None = Field(None, ge=0)
 
@@ -105,14 +104,12 @@ class Embed(Leasing):
 class Embeddings(Leasing):
     """One text to turn into a vector."""
 
-    model: str | None = None
     prompt: str | None = Field(None, examples=["Hello"])
 
 
 def _chat_request(exchange: Exchange, body: Chat) -> ChatRequest:
     options, messages = _options(exchange, body), list(map(_with_image_urls, body.messages or ()))
-    for_template = body.for_template(body.think)
-    return ChatRequest(messages, options, body.tools or None, for_template, exchange.memory(body), continuing=None)
+    return exchange.chat(body, messages, options, body.tools, body.think, continuing=None)
 
 
 def _with_image_urls(message: Any) -> Any:
@@ -132,8 +129,7 @@ def _generate_request(exchange: Exchange, body: Generate) -> GenerationRequest:
     system = [{"role": "system", "content": body.system}] if body.system else []
     asked = _with_image_urls({"role": "user", "content": body.prompt, "images": body.images})
     earlier = [one for one in _from_context(body.context) if not system or one.get("role") != "system"]
-    messages = [*system, *earlier, asked]
-    return ChatRequest(messages, options, None, body.for_template(body.think), exchange.memory(body))
+    return exchange.chat(body, [*system, *earlier, asked], options, None, body.think, continuing=False)
 
 
 def _as_context(messages: list[dict[str, Any]]) -> list[int]:
@@ -157,12 +153,18 @@ def _options(exchange: Exchange, body: Generating) -> dict[str, Any]:
     if body.truncate is False:
         given["overflow"] = "error"
     if body.format:
-        given["json_schema"] = {"type": "object"} if body.format == "json" else body.format
+        given["json_schema"] = fields.ANY_OBJECT if body.format == "json" else body.format
     return exchange.options(body, given) | {"logprobs": (body.top_logprobs or 0) if body.logprobs else None}
 
 
 def timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def _durations(arrived: float, loaded: float) -> dict[str, int]:
+    """In nanoseconds."""
+    moments = {"total_duration": time.perf_counter(), "load_duration": loaded}
+    return {name: int((moment - arrived) * 1e9) for name, moment in moments.items()}
 
 
 class ChatEncoder(ResponseEncoder):
@@ -221,8 +223,7 @@ class ChatEncoder(ResponseEncoder):
         return {
             "done": True,
             "done_reason": "length" if is_cut_short(reply.finish_reason) else "stop",
-            "total_duration": int((time.perf_counter() - self.record.arrived) * 1e9),
-            "load_duration": int((reply.output.created - self.record.arrived) * 1e9),
+            **_durations(self.record.arrived, reply.output.created),
             "prompt_eval_count": reply.usage.prompt_tokens,
             "prompt_eval_duration": max(1, int(taken["prompt_ms"] * 1e6)),  # clients divide by these
             "eval_count": reply.usage.completion_tokens,
@@ -292,25 +293,15 @@ async def generate(exchange: Exchange, body: Generate) -> Response:
 @routes("POST", "/api/embed")
 async def embed(exchange: Exchange, body: Embed) -> Response:
     """A vector of unit length for each text, of any length."""
-    texts = [body.input] if body.input and isinstance(body.input, str) else list(body.input or ())
-    rows, loaded = await vectors.embed(exchange, body.model, texts, body.dimensions or None, None, body.seconds())
-    exchange.ignored += body.model_extra or ()
+    rows, loaded = await vectors.embed(exchange, body, body.input or [], body.dimensions or None)
     record = exchange.record
-    figures = {
-        "model": record.model,
-        "total_duration": int((time.perf_counter() - record.arrived) * 1e9),
-        "load_duration": int((loaded - record.arrived) * 1e9),
-        "prompt_eval_count": record.num_encoded,
-    }
+    figures = {"model": record.model, **_durations(record.arrived, loaded), "prompt_eval_count": record.num_encoded}
     return await run_in_threadpool(lambda: exchange.json(figures | {"embeddings": vectors.as_lists(rows)}))
 
 
 @routes("POST", "/api/embeddings")
 async def embeddings(exchange: Exchange, body: Embeddings) -> Any:
-    rows, _ = await vectors.embed(
-        exchange, body.model, [body.prompt] if body.prompt else [], None, None, body.seconds()
-    )
-    exchange.ignored += body.model_extra or ()
+    rows, _ = await vectors.embed(exchange, body, body.prompt or [])
     return {"embedding": vectors.as_lists(rows)[0] if body.prompt else []}
 
 

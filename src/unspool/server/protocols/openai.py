@@ -70,21 +70,18 @@ class Completion(Generating, fields.Completing):
 class ChatCompletion(Generating, fields.Chatting):
     """A history to reply to."""
 
-    messages: list[Any] = Field(
-        min_length=1, max_length=limits.MESSAGES, examples=[[{"role": "user", "content": "Hello"}]]
-    )
+    messages: fields.History
     logprobs: StrictBool | None = None
-    top_logprobs: StrictInt | None = Field(None, ge=0, le=limits.ALTERNATIVES)
+    top_logprobs: fields.Alternatives | None = None
     continue_final_message: StrictBool | None = Field(None, description="The last assistant message goes on.")
     tools: list[dict[str, Any]] | None = None
     tool_choice: str | dict[str, Any] | None = None
     reasoning_effort: str | None = Field(None, description='For the template; "none" turns thinking off.')
 
 
-class Embeddings(Body):
+class Embeddings(fields.ForModel):
     """Texts to turn into vectors."""
 
-    model: str | None = None
     input: str | list[str] | list[StrictInt] | list[list[StrictInt]] = Field(examples=["Hello"])
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: StrictInt | None = Field(None, ge=1)
@@ -107,8 +104,8 @@ def chat_request(exchange: Exchange, body: ChatCompletion) -> ChatRequest:
     if (body.model_extra or {}).get("add_generation_prompt") is (not continuing):  # vLLM's: it asks for what happens
         exchange.ignored.remove("add_generation_prompt")
     options["logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-    for_template = body.for_template(body.reasoning_effort)
-    return ChatRequest(body.messages, options, _tools(exchange, body), for_template, exchange.memory(body), continuing)
+    tools = _tools(exchange, body)
+    return exchange.chat(body, body.messages, options, tools, body.reasoning_effort, continuing=continuing)
 
 
 def _options(exchange: Exchange, body: Generating, **own: Any) -> dict[str, Any]:
@@ -132,7 +129,7 @@ def options_of(exchange: Exchange, body: fields.Generating, own: dict[str, Any],
 def _output_fields(body: Generating) -> dict[str, Any]:
     """`structured_outputs` and `response_format`, as options to check."""
     asked = {key: value for key, value in (body.structured_outputs or {}).items() if value not in (None, False)}
-    given = {"json_schema": {"type": "object"}} if asked.pop("json_object", False) else {}
+    given = {"json_schema": fields.ANY_OBJECT} if asked.pop("json_object", False) else {}
     given |= {_STRUCTURED.get(key, f"structured_outputs.{key}"): value for key, value in asked.items()}
     return given | (body.response_format.options(body.model_extra or {}) if body.response_format else {})
 
@@ -142,7 +139,7 @@ def _name_of(tool: Any) -> Any:
     return function.get("name") if isinstance(function, dict) else None
 
 
-def _tools(exchange: Exchange, body: ChatCompletion) -> list[dict[str, Any]] | None:
+def _tools(exchange: Exchange, body: ChatCompletion) -> list[dict[str, Any]]:
     """Those that the client runs, and that `tool_choice` allows."""
     hosted = [
         one for one in body.tools or () if one.get("type") not in (None, "function", "custom") and not _name_of(one)
@@ -151,7 +148,7 @@ def _tools(exchange: Exchange, body: ChatCompletion) -> list[dict[str, Any]] | N
     tools = [one for one in body.tools or () if one not in hosted]
     allowed = body.tool_choice.get("allowed_tools") if isinstance(body.tool_choice, dict) else None
     if not isinstance(allowed, dict):
-        return tools or None
+        return tools
     names = list(map(_name_of, allowed["tools"])) if isinstance(allowed.get("tools"), list) else []
     tools = [tool for tool in tools if _name_of(tool) in names]
     if not tools:
@@ -392,8 +389,7 @@ def completions(exchange: Exchange, body: Completion) -> Response:
 @routes("POST", "/v1/embeddings")
 async def embeddings(exchange: Exchange, body: Embeddings) -> Response:
     """A vector of unit length for each text, of any length."""
-    rows, _ = await vectors.embed(exchange, body.model, body.texts(), body.dimensions, body.input_type)
-    exchange.ignored += body.model_extra or ()
+    rows, _ = await vectors.embed(exchange, body, body.texts(), body.dimensions, body.input_type)
 
     def answer() -> Response:
         packed = (base64.b64encode(row.astype("<f4").tobytes()).decode() for row in rows)

@@ -30,8 +30,8 @@ def _chat_request(exchange: Exchange, body: Create, items: list[Any]) -> ChatReq
     exchange.ignored += [f"tools.{one.type}" for one in body.all_tools() if one.type not in ("function", "custom")]
     system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     messages, tools = system + messages_of(items, exchange.ignored), [tool.function() for tool in body.callable_tools()]
-    for_template, memory = body.for_template(body.reasoning.effort if body.reasoning else None), exchange.memory(body)
-    return ChatRequest(messages, options, tools or None, for_template, memory, bool(body.continue_final_message))
+    effort = body.reasoning.effort if body.reasoning else None
+    return exchange.chat(body, messages, options, tools, effort, continuing=bool(body.continue_final_message))
 
 
 def _create(exchange: Exchange, body: Create, items: list[Any]) -> Response:

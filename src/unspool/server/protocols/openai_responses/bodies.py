@@ -7,7 +7,6 @@ from typing import Any, Literal, Self
 from pydantic import Field, StrictBool, StrictInt, model_validator
 
 from unspool.server.generation import fields
-from unspool.server.http import limits
 from unspool.server.http.body import Body, validated
 from unspool.server.http.errors import APIError
 from unspool.server.protocols.openai_responses.items import kind_of, qualified
@@ -66,7 +65,7 @@ class Create(fields.Chatting):
     reasoning: Reasoning | None = None
     max_output_tokens: StrictInt | None = Field(None, ge=0)
     truncation: Literal["auto", "disabled"] | None = Field(None, description="Default: auto.")
-    top_logprobs: StrictInt | None = Field(None, ge=0, le=limits.ALTERNATIVES)
+    top_logprobs: fields.Alternatives | None = None
     include: list[str] | None = None
     metadata: dict[str, str] | None = None
     continue_final_message: StrictBool | None = Field(None, description="The last assistant message goes on.")
