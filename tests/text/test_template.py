@@ -1,6 +1,7 @@
 """Templates with the habits of published ones, written for these tests."""
 
 import datetime
+import pickle
 
 import jinja2
 import pytest
@@ -139,8 +140,9 @@ def test_dates_generation_blocks_and_json():
 def test_a_bad_template_is_a_clear_error(template, said, monkeypatch):
     monkeypatch.setattr("unspool.text.template._SECONDS", 0.3)
     model = fake_model(template=template)
-    with pytest.raises(unspool.TemplateError, match=said):
+    with pytest.raises(unspool.TemplateError, match=said) as raised:
         model.chat().send("Q")
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)  # as a Ray worker returns it
     assert model.generate("still works", max_tokens=1).tokens
 
 

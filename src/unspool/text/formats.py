@@ -8,7 +8,6 @@ from typing import Any
 
 from unspool import families
 from unspool.backends.tokenizer import Tokenizer
-from unspool.errors import TemplateError
 from unspool.families.base.formats import ReplyFormat, ToolFormat
 from unspool.families.llama_like.hermes import HERMES
 from unspool.text import jinja
@@ -125,9 +124,7 @@ class TemplateFormats:
     def _whole(self, reply: list[Entry], variables: Mapping[str, Any], *, prompt: bool) -> str:
         try:
             return self._render([{"role": "user", "content": _QUESTION}, *reply], variables, prompt)
-        except jinja.Runaway:
-            raise
-        except TemplateError:
+        except jinja.Refusal:
             return ""
 
 

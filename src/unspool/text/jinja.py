@@ -27,20 +27,16 @@ _SIZED_FILTERS = ("batch", "center", "indent", "round", "slice", "tojson")
 _SIZED_CALLS = frozenset(("center", "expandtabs", "generate_lorem_ipsum", "ljust", "rjust", "to_bytes", "zfill"))
 _PLAIN_TYPES = (str, LoopContext, Namespace)
 _deadline: ContextVar[float] = ContextVar("deadline", default=0)
+_RUNAWAY = "The chat template never ends or writes far too much. Pass another with template= (--template)."
 
 
-class Runaway(TemplateError):
-    """A template has passed its limit on time or size."""
-
-    def __init__(self) -> None:
-        super().__init__(
-            "The chat template never ends or writes far too much. Pass another with template= (--template)."
-        )
+class Refusal(TemplateError):
+    """A template does not take these messages. Unlike one that has passed a limit, it may take others."""
 
 
 def _tick() -> None:
     if time.monotonic() > _deadline.get():
-        raise Runaway
+        raise TemplateError(_RUNAWAY)
 
 
 @jinja2.pass_context  # which also keeps Jinja from running it while compiling
@@ -52,18 +48,18 @@ def _timed(_: object, items: Iterable[Any]) -> Iterator[Any]:
 
 def _bounded(value: Any) -> Any:
     if isinstance(value, str | list) and len(value) > _LONGEST:
-        raise Runaway
+        raise TemplateError(_RUNAWAY)
     return value
 
 
 def _check_sizes(*arguments: Any) -> None:
     if any(isinstance(one, int) and abs(one) > _WIDEST for one in arguments):
-        raise Runaway
+        raise TemplateError(_RUNAWAY)
 
 
 def _check_format(text: Any) -> None:
     if isinstance(text, str) and _WIDE_FIELD.search(text.replace("%%", "").replace("{{", "")):
-        raise Runaway
+        raise TemplateError(_RUNAWAY)
 
 
 def _sized(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,7 +142,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         elif operator != "+":
             sizes = [len(side) if isinstance(side, str | list | tuple) else abs(side) for side in (left, right)]
             if (sizes[0] * sizes[1] > _LONGEST) if operator == "*" else (sizes[0] > 2**32 or sizes[1] > 64):
-                raise Runaway
+                raise TemplateError(_RUNAWAY)
         return _bounded(super().call_binop(context, operator, left, right))
 
 
@@ -175,11 +171,11 @@ def render(template: jinja2.Template, variables: dict[str, Any], seconds: float)
             pieces.append(piece)
             length += len(piece)
             if length > _LONGEST:
-                raise Runaway
-    except Runaway:
+                raise TemplateError(_RUNAWAY)
+    except TemplateError:
         raise
     except Exception as error:  # a template is a program, and can fail in any way
-        raise TemplateError(
+        raise Refusal(
             f"The chat template refused these messages: {error}. Change them, or pass another template with "
             "template= (--template)."
         ) from None

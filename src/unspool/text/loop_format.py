@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from unspool.errors import TemplateError
 from unspool.families.base.formats import Frame
 from unspool.text import marks
-from unspool.text.jinja import Runaway
+from unspool.text.jinja import Refusal
 from unspool.text.parsers.patterns import atoms, common_end, common_start
 from unspool.text.parsers.probe import IDS, KEYS, NAMES
 from unspool.text.reshaping import Entry
@@ -50,9 +49,7 @@ class LoopFormat:
         def written(*between: Entry, calling: Entry = _CALLING) -> str:
             try:
                 return render([*_START, calling, _ANSWERING, *between, calling, _ANSWERING])
-            except Runaway:
-                raise
-            except TemplateError:
+            except Refusal:
                 return ""
 
         def is_kept(role: str) -> bool:

@@ -76,7 +76,7 @@ class ChatTemplate:
     @cached_property
     def loop_format(self) -> LoopFormat:
         def render(entries: Sequence[Entry]) -> str:
-            return self._render(entries, variables, now, True, False, "", repairs(self.tool_support)).text
+            return self._render(entries, variables, now, prompt=True, ways=repairs(self.tool_support)).text
 
         variables, now = TOOLS if self.tool_support.lists_tools else {}, datetime.now()
         return LoopFormat.probe(render)
@@ -97,7 +97,7 @@ class ChatTemplate:
     @cached_property
     def _formats(self) -> TemplateFormats:
         def render(entries: Sequence[Entry], options: Mapping[str, Any], prompt: bool) -> str:
-            return self._render(entries, options, datetime.now(), prompt, False, "", [list]).text
+            return self._render(entries, options, datetime.now(), prompt=prompt).text
 
         return TemplateFormats(render, self.source, self._tokenizer)
 
@@ -127,17 +127,18 @@ class ChatTemplate:
         has_reminders = any(later["role"] == "system" != first["role"] for first, later in pairwise(entries))
         ways = repairs(self.tool_support) if has_tools else [list]
         loop = self.loop_format if has_tools or has_reminders else _AS_GIVEN
-        return self._render(entries, options, now, prompt, merge, preface, ways, loop)
+        return self._render(entries, options, now, prompt=prompt, merge=merge, preface=preface, ways=ways, loop=loop)
 
     def _render(
         self,
         entries: Sequence[Entry],
         options: Mapping[str, Any],
         now: datetime,
+        *,
         prompt: bool,
-        merge: bool,
-        preface: str,
-        ways: Iterable[Reshape],
+        merge: bool = False,
+        preface: str = "",
+        ways: Iterable[Reshape] = (list,),
         loop: LoopFormat = _AS_GIVEN,
     ) -> Rendered:
         functions = [
@@ -168,15 +169,13 @@ class ChatTemplate:
         for repair, shape in product(ways, reshaping.shapes(entries, merge=merge or bool(lead))):
             try:
                 text, marked = written(entries, repair, shape), written(enclosed, repair, shape)
-            except jinja.Runaway:
-                raise
-            except TemplateError as error:
+            except jinja.Refusal as error:
                 refusal = refusal or error
                 continue
             unmarked, spans = marks.locate(marked)
             if all(at in spans for at in needed + last_user):
                 return Rendered(text, spans if unmarked == text else _search(text, entries, spans))
-        raise refusal or TemplateError(
+        raise refusal or jinja.Refusal(
             "The chat template leaves the messages out of its text. Pass another with template= (--template)."
         )
 
