@@ -132,7 +132,7 @@ class ArgumentGrammar:
             if self._text and not (notation.strings == "raw" and self._text.isupper()):
                 value = self._text if notation.strings == "raw" else f"{_QUOTE} {self._text} {_QUOTE}"
             elif kind == "string" and notation.strings == "raw":
-                value, after = writer.value_before(after, self._format, self._text or self._string(one))
+                value, after = writer.value_before(after, self._format, self._text or self._raw_string(one))
             else:
                 value = self._json(one) if notation.strings == "json" else self._value(kind, one, notation)
             if value:
@@ -148,7 +148,7 @@ class ArgumentGrammar:
         types = [own for own in schema.get("type", TYPES) if own.replace("integer", "number") == kind]
         as_json = self._json(schema | {"type": types})
         if kind == "string":
-            body = self._string(schema, ignored=set())
+            body = _string(schema)
             text = r"/([^'\\]|\\.)*/" if body == ANY_TEXT else rf"({body}) & /[^'\\]*/"
             return (
                 as_json
@@ -195,20 +195,24 @@ class ArgumentGrammar:
             text = f"({separator * bool(at)} {item} {text}){'?' * (at >= low)}" if item else ""
         return text
 
-    def _string(self, schema: Mapping[str, Any], ignored: set[str] | None = None) -> str:
-        """The text itself, with no quotes."""
-        (self.relaxed if ignored is None else ignored).update(schema.keys() & {"format", "allOf"})
-        parts = []
-        if ignored is None and schema.get("minLength", 0) > _LONGEST_MINIMUM:
+    def _raw_string(self, schema: Mapping[str, Any]) -> str:
+        self.relaxed |= schema.keys() & {"format", "allOf"}
+        if schema.get("minLength", 0) > _LONGEST_MINIMUM:
             self.relaxed.add("minLength")
             schema = {**schema, "minLength": 0}
-        if "enum" in schema:
-            parts.append(either(quoted(value) for value in schema["enum"] if isinstance(value, str)))
-        if schema.keys() & {"minLength", "maxLength"}:
-            parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-        if "pattern" in schema:
-            parts.append(_searching(schema["pattern"]))
-        return " & ".join(parts) or ANY_TEXT
+        return _string(schema)
+
+
+def _string(schema: Mapping[str, Any]) -> str:
+    """The text itself, with no quotes."""
+    parts = []
+    if "enum" in schema:
+        parts.append(either(quoted(value) for value in schema["enum"] if isinstance(value, str)))
+    if schema.keys() & {"minLength", "maxLength"}:
+        parts.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+    if "pattern" in schema:
+        parts.append(_searching(schema["pattern"]))
+    return " & ".join(parts) or ANY_TEXT
 
 
 def _searching(pattern: str) -> str:

@@ -91,13 +91,8 @@ class _ReplyGrammar:
     def __init__(self, prompt: Prompt, tokenizer: Tokenizer, *, has_answer: bool, has_budget: bool) -> None:
         assert prompt.layout is not None
         self.relaxed: set[str] = set()
-        self._writer, self._layout, self._tools, self._has_answer = (
-            LarkWriter(tokenizer),
-            prompt.layout,
-            prompt.tools,
-            has_answer,
-        )
-        self._has_budget = has_budget
+        self._writer, self._layout, self._tools = LarkWriter(tokenizer), prompt.layout, prompt.tools
+        self._has_answer, self._has_budget = has_answer, has_budget
         self._openings = () if prompt.prefill else prompt.layout.format.answer_openings
 
     def arguments(self, tools: ToolChoice, without: Collection[str], *, strict: bool) -> dict[str, str]:

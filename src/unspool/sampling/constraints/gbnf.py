@@ -9,11 +9,12 @@ are allowed, as inside a string. There a run of one class becomes a lexeme, if n
 
 import graphlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import product
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
+T = TypeVar("T")
 Ranges = tuple[tuple[int, int], ...]
 
 _LAST = 0x10FFFF
@@ -53,10 +54,7 @@ def to_lark(source: str, token_ids: Mapping[str, int]) -> str:
     uses = {name: {node.text for node in rule.walk() if node.kind == "rule"} for name, rule in every.items()}
     if missing := {"root"}.union(*uses.values()) - every.keys():
         raise ValueError(f"the rule {min(missing)} is not defined")
-    used, waiting = {"root"}, ["root"]
-    while waiting:
-        waiting += (new := uses[waiting.pop()] - used)
-        used |= new
+    used = _reached("root", uses)
     rules = {name: rule for name, rule in every.items() if name in used}
     try:
         graphlib.TopologicalSorter({name: uses[name] for name in used}).prepare()
@@ -67,6 +65,14 @@ def to_lark(source: str, token_ids: Mapping[str, int]) -> str:
     runs = set() if is_regular else _Runs(rules).found()
     lines = [f"{names[name]}: {_written(rule, names, runs)}" for name, rule in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines])
+
+
+def _reached(start: T, edges: Mapping[T, Iterable[T]]) -> set[T]:
+    seen, waiting = {start}, [start]
+    while waiting:
+        waiting += (new := set(edges.get(waiting.pop(), ())) - seen)
+        seen |= new
+    return seen
 
 
 def _written(node: Node, names: Mapping[str, str], runs: set[Node]) -> str:
@@ -215,29 +221,25 @@ class _Runs:
         if node.kind == "repeat":
             links += [(entry, exit)] * (not node.low) + [((inner[0], True), (inner[0], False))] * (node.high != 1)
             if node.high is None and node.low <= 1:
-                self._loops |= dict.fromkeys(self._alone(inner[0], set()), node)
+                self._loops |= dict.fromkeys(self._alone(inner[0]), node)
         for source, target in links:
             self._edges.setdefault(source, []).append(target)
 
-    def _alone(self, node: Node, seen: set[Node]) -> Iterator[Node]:
-        """The classes that make a whole round of a loop, and are used nowhere else."""
+    def _alone(self, node: Node) -> Iterator[Node]:
+        """The classes that make a whole round of a loop, and are used nowhere else. So it enters no cycle of rules."""
         if node.kind == "set":
             yield node
         elif node.kind == "choice":
-            yield from (found for child in node.children for found in self._alone(child, seen))
-        elif node.kind == "rule" and node not in seen and self._is_used_once(node.text):
-            yield from self._alone(self._rules[node.text], seen | {node})
+            yield from (found for child in node.children for found in self._alone(child))
+        elif node.kind == "rule" and self._is_used_once(node.text):
+            yield from self._alone(self._rules[node.text])
 
     def _is_used_once(self, name: str) -> bool:
         uses = sum(node.kind == "rule" and node.text == name for rule in self._rules.values() for node in rule.walk())
         return uses == 1 and name != "root"
 
     def _next(self, start: tuple[Node, bool]) -> set[Node]:
-        seen, waiting = {start}, [start]
-        while waiting:
-            waiting += (new := set(self._edges.get(waiting.pop(), ())) - seen)
-            seen |= new
-        return {node for node, is_exit in seen if not is_exit and node.kind in ("set", "token")}
+        return {node for node, is_exit in _reached(start, self._edges) if not is_exit and node.kind in ("set", "token")}
 
     def found(self) -> set[Node]:
         following: dict[Node | None, set[Node]] = {None: self._next((self._rules["root"], False))}
