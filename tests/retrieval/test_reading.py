@@ -68,6 +68,8 @@ TEXTS = {
     "raised.html": (lambda: b'<title>Sums</title>2<sup>n+1</sup> by <input value="Eve"><input type=hidden value=x><p hidden>No</p>', "Sums 2^(n+1) by Eve"),
     "spans.html": (lambda: b"<table><tr><th>Team<th>Name<tr><td rowspan=2>Red<td>Al<tr><td>Eve</table>", "| Team | Name | | --- | --- | | Red | Al | | | Eve |"),
     "cyrillic.html": (lambda: "<meta charset=windows-1251><p>Привет".encode("cp1251"), "Привет"),
+    "thai.html": (lambda: "<meta charset=iso-8859-11><p>สวัสดี".encode("iso8859-11"), "สวัสดี"),
+    "ascii.html": (lambda: "<meta charset=us-ascii><p>“Café”".encode("cp1252"), "“Café”"),
     "form.pdf": (lambda: files.pdf_form(Name="Eve", City="Oslo"), "Name: Eve City: Oslo"),
     "raised.pdf": (lambda: pdf(lambda file: file.write_html("Up to 10<sup>4</sup> of H<sub>2</sub>O")), "Up to 10^4 of H2O"),
     "ruled.pdf": (lambda: pdf(pdf_table(STOCK)), STOCK_TEXT),

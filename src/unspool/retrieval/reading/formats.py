@@ -77,14 +77,19 @@ def _html(data: bytes, name: str) -> Document:
     try:
         text = files.decode(data, name)
     except InputError:
-        encoding = "cp1252"  # as browsers assume, also for what is declared as Latin-1
-        with suppress(LookupError, TypeError):
-            declared = re.search(rb"(?i)(?:charset|encoding)\s*=\s*[\"']?([\w-]+)", data[: 2**14])[1]  # type: ignore[index]
-            encoding = codecs.lookup(declared.decode()).name.replace("iso8859-1", encoding, declared.endswith(b"1"))
-        text = data.decode(encoding, "replace")
+        text = _in_declared_encoding(data)
     title = re.search(r"(?i)<title>([^<]*)</title>", text[: 2**14])
     body, named = _from_html(text), " ".join(html.unescape(title[1]).split()) if title else ""
     return joined(name, [("", body if named in body else f"{named}\n\n{body}")])
+
+
+def _in_declared_encoding(page: bytes) -> str:
+    """As in browsers, it is Windows-1252 where the page names none that is known, or names Latin-1 or ASCII."""
+    declared = re.search(rb"(?i)(?:charset|encoding)\s*=\s*[\"']?([\w-]+)", page[: 2**14])
+    with suppress(LookupError):
+        if declared and (encoding := codecs.lookup(declared[1].decode()).name) not in ("iso8859-1", "ascii"):
+            return page.decode(encoding, "replace")
+    return page.decode("cp1252", "replace")
 
 
 class _Fields:
