@@ -17,6 +17,7 @@ BRIEF = {"role": "system", "content": "Be brief."}
         ({"messages": [*HI, YO], "reference": "Ho"}, Case(None, [*HI, YO], ("Ho",))),
         ({"prompt": "Hi", "completion": "Yo"}, Case("Hi", None, ("Yo",))),
         ({"prompt": "Hi", "reference": "Yo", "output": "of another run"}, Case("Hi", None, ("Yo",))),
+        ({"prompt": "Hi", "reference": "Yo", None: []}, Case("Hi", None, ("Yo",))),
         ({"prompt": "Hi", "response": {"status": 200}}, Case("Hi", None, ())),
         ({"instruction": "Add", "input": "1 2", "output": "3"}, Case(None, [{"role": "user", "content": "Add\n\n1 2"}], ("3",))),
         ({"instruction": "Hi", "input": "", "output": 0}, Case(None, HI, ("0",))),

@@ -207,7 +207,7 @@ def _call(given: Any) -> dict[str, Any]:
 
 def _references(record: Mapping[str, Any]) -> tuple[str, ...]:
     for name in _REFERENCES:
-        keys = [key for key in record if re.fullmatch(rf"{name}s?[ _]*\d*", key) and record[key] is not None]
+        keys = [key for key in record if re.fullmatch(rf"{name}s?[ _]*\d*", str(key)) and record[key] is not None]
         values = [(key, one) for key in keys for one in _listed(record[key])]
         if name != "reference" and not all(isinstance(one, str | int | float) for _, one in values):
             continue  # a column that means something else

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Mapping
 from statistics import NormalDist, fmean, stdev
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from unspool.tuning.evaluation.evaluator import Unit
+T = TypeVar("T")
+Unit = tuple[int, int]
+"""A case's number and a seed. All settings are tried on the same units, so they share their random numbers."""
 
 RISK = 0.05
 _RESAMPLES = 4000
@@ -25,22 +27,27 @@ class Interval(NamedTuple):
     high: float
 
     @property
+    def shown(self) -> str:
+        return f"{self.mean:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+    @property
     def signed(self) -> str:
         """As a difference is shown."""
         mean, low, high = self
         return f"{mean:+.3f} ({low:+.3f} to {high:+.3f})" if math.isfinite(low) else f"{mean:+.3f}, on too few cases"
 
 
-def _by_case(values: Mapping[Unit, float]) -> list[list[float]]:
-    rows: dict[int, list[float]] = {}
+def by_case(values: Mapping[Unit, T]) -> dict[int, list[T]]:
+    """In the order of the cases' numbers."""
+    rows: dict[int, list[T]] = {}
     for (number, _), value in values.items():
         rows.setdefault(number, []).append(value)
-    return [rows[number] for number in sorted(rows)]
+    return dict(sorted(rows.items()))
 
 
 def bootstrap(values: Mapping[Unit, float], risk: float = RISK) -> Interval:
     """Resample the cases, and the seeds within each."""
-    table, rng, means = np.array(_by_case(values)), np.random.default_rng(0), list[float]()
+    table, rng, means = np.array([*by_case(values).values()]), np.random.default_rng(0), list[float]()
     while len(means) < _RESAMPLES:
         count = max(1, min(_RESAMPLES - len(means), _MOST_DRAWN // table.size))
         cases = rng.integers(len(table), size=(count, len(table), 1))
@@ -54,7 +61,7 @@ def paired(differences: Mapping[Unit, float], risk: float) -> Interval:
 
     It keeps its risk for any number of cases and any kind of score, and so is unbounded if there are too few.
     """
-    values = np.array(list(map(fmean, _by_case(differences))))
+    values = np.array(list(map(fmean, by_case(differences).values())))
     size, mean = len(values), float(values.mean())
     if size >= _NORMAL_FROM and np.count_nonzero(values) >= _NORMAL_FROM // 4:
         half = NormalDist().inv_cdf(1 - risk / 2) * float(values.std(ddof=1)) / math.sqrt(size)
@@ -80,7 +87,7 @@ def fewest_cases(risk: float) -> int:
 
 def cases_to_tell(differences: Mapping[Unit, float], risk: float) -> int | None:
     """About how many cases would show a difference of the size that was seen, four times in five. None if it is 0."""
-    values = list(map(fmean, _by_case(differences)))
+    values = list(map(fmean, by_case(differences).values()))
     if abs(mean := fmean(values)) < 1e-9:
         return None
     normal, spread = NormalDist().inv_cdf, stdev(values) if len(values) > 1 else 0

@@ -10,8 +10,8 @@ from unspool.config.params import param
 from unspool.errors import OptionError
 from unspool.sampling.draw import hash64
 from unspool.tuning.cases import Case
-from unspool.tuning.evaluation.evaluator import Unit
 from unspool.tuning.examples import example_pool, example_sets
+from unspool.tuning.intervals import Unit
 from unspool.tuning.setup import RunOptions
 
 _CHECKED_OUTPUTS = 48  # for each contender, unless that takes more than the most seeds for a case

@@ -17,23 +17,16 @@ from unspool.tools.toolset import ToolSet
 from unspool.tuning.cases import Case
 
 
-def with_system(case: Case, system: str | None) -> Case:
-    """It takes the place of the messages' own, or goes before a raw prompt. None leaves the case as it is."""
-    if system is None:
-        return case
-    if case.prompt is not None:
-        return replace(case, prompt=f"{system}\n\n{case.prompt}" if system else case.prompt)
-    messages = case.messages or []
-    rest = messages[1:] if messages and messages[0]["role"] == "system" else messages
-    return replace(case, messages=[{"role": "system", "content": system}] * bool(system) + rest)
+def framed(case: Case, system: str | None, examples: Sequence[dict[str, Any]]) -> Case:
+    """Unless it is None, `system` takes the place of the messages' own, or goes before a raw prompt.
 
-
-def with_examples(case: Case, examples: Sequence[dict[str, Any]]) -> Case:
-    """Their messages go between a chat's system prompt and the rest."""
-    if not (examples and case.messages):
-        return case
+    The `examples` go between a chat's system prompt and the rest.
+    """
+    if not case.messages:
+        return replace(case, prompt=f"{system}\n\n{case.prompt}") if system else case
     start = int(case.messages[0]["role"] == "system")
-    return replace(case, messages=[*case.messages[:start], *examples, *case.messages[start:]])
+    lead = case.messages[:start] if system is None else [{"role": "system", "content": system}] * bool(system)
+    return replace(case, messages=[*lead, *examples, *case.messages[start:]])
 
 
 def prompt_of(case: Case, client: EngineClient, options: Options, **template_options: Any) -> Prompt:

@@ -19,6 +19,7 @@ from unspool.config.params import Checked, param, params_of, path_param
 from unspool.config.settings import Settings
 from unspool.errors import InputError, OptionError, UnspoolWarning
 from unspool.frontend.request import options as request_options
+from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.tuning.cases import Case
 from unspool.tuning.evaluation.generators import EvalConfig
@@ -101,12 +102,13 @@ def endpoint_key(url: str) -> str | None:
     return key or None
 
 
-def listed(metric: Metric | Sequence[Metric]) -> list[Metric]:
-    return [metric] if isinstance(metric, str) or callable(metric) else list(metric)
+def listed(given: Any) -> list[Any]:
+    """Metrics, models, presets or system prompts, of which one may be given alone."""
+    return [given] if isinstance(given, str | os.PathLike | Model | Sampler) or callable(given) else list(given)
 
 
 def checked_systems(systems: Sequence[str]) -> list[str]:
-    return [checked_text(one, "A system prompt") for one in ([systems] if isinstance(systems, str) else systems)]
+    return [checked_text(one, "A system prompt") for one in listed(systems)]
 
 
 def require_unwritten(folder: Path, *names: str) -> None:

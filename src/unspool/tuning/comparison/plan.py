@@ -14,7 +14,8 @@ from unspool.config.params import param
 from unspool.errors import OptionError
 from unspool.frontend.request import options as request_options
 from unspool.sampling.draw import hash64
-from unspool.tuning.evaluation.evaluator import Setting, Unit
+from unspool.tuning.evaluation.evaluator import Setting
+from unspool.tuning.intervals import Unit
 from unspool.tuning.setup import RunOptions
 
 _USUAL_OUTPUTS = 100  # for each contender, unless that takes more than the most seeds for a case

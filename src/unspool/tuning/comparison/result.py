@@ -9,9 +9,9 @@ from pathlib import Path
 
 from unspool.tuning.cases import Case
 from unspool.tuning.evaluation.divergence import Divergence
-from unspool.tuning.evaluation.evaluator import Evaluation, Unit, cut_notes
+from unspool.tuning.evaluation.evaluator import Evaluation, cut_notes
 from unspool.tuning.evaluation.generators import Footprint
-from unspool.tuning.intervals import RISK, Interval, bootstrap, cases_to_tell, fewest_cases, paired
+from unspool.tuning.intervals import RISK, Interval, Unit, bootstrap, cases_to_tell, fewest_cases, paired
 from unspool.tuning.metrics.labels import confusion
 from unspool.tuning.metrics.scorer import labelled
 from unspool.tuning.report.result import without_empty_columns
@@ -109,9 +109,9 @@ class Comparison:
         rows = [["", *map(labelled, self.metrics), *figures]]
         for entry in self.entries:
             means, own, apart = entry.outcome.means(), entry.footprint, entry.divergence
-            row = [entry.name, "{:.3f} ({:.3f} to {:.3f})".format(*self.scores[entry.name])]
+            row = [entry.name, self.scores[entry.name].shown]
             row += [f"{means[name]:.3f}" for name in self.metrics[1:]]
-            row += [f"{cut} of {len(entry.outcome.texts)}" if (cut := entry.outcome.num_cut()) else ""]
+            row += [entry.outcome.share_cut()]
             row += [f"{rate:,.1f}" if rate else "" for rate in (own.decode_rate, own.prompt_rate)]
             row += [f"{size / 1e6:,.0f} MB" if size else "" for size in (own.weight_bytes, own.cache_bytes)]
             rows.append(row + ([f"{apart.kl:.4f}", f"{apart.agreement:.1%}"] if apart else ["", ""]))

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from os import PathLike
 from typing import Any, Unpack
 
 from tqdm import tqdm
@@ -20,10 +19,11 @@ from unspool.tuning.comparison.journal import Journal
 from unspool.tuning.comparison.plan import ComparisonPlan, Contender, contenders
 from unspool.tuning.comparison.result import Comparison, Entry
 from unspool.tuning.evaluation.divergence import Divergence
-from unspool.tuning.evaluation.evaluator import Evaluation, Unit
+from unspool.tuning.evaluation.evaluator import Evaluation
 from unspool.tuning.evaluation.executors import executor_for
 from unspool.tuning.evaluation.generators import EvalConfig, Footprint
 from unspool.tuning.identity import case_identity, digest, experiment
+from unspool.tuning.intervals import Unit
 from unspool.tuning.keywords import CompareOptions
 from unspool.tuning.metrics.scorer import Metric
 from unspool.tuning.metrics.tasks import suited_to
@@ -51,8 +51,8 @@ def compare(
     of `generate`. The same call goes on with a comparison that was interrupted.
     """
     plan, settings, options, seed = split_keywords(ComparisonPlan, given)
-    read, folder, sources = read_cases(cases), files.located(out), _several(models) or [None]
-    field = contenders(sources, _several(presets), checked_systems(systems), options)
+    read, folder, sources = read_cases(cases), files.located(out), listed(models) or [None]
+    field = contenders(sources, listed(presets), checked_systems(systems), options)
     configs = [eval_config(read, listed(metric) or [suited_to(read)], one, plan, settings, options) for one in sources]
     scoring = configs[0].scoring
     if scoring.needs_judge and not scoring.judge and not plan.endpoint and len(sources) > 1:
@@ -78,10 +78,6 @@ def compare(
         write_outputs(folder, read, {entry.name: entry.outcome for entry in entries})
         files.write_text(folder / "report.html", template("comparison").render(comparison=comparison))
     return comparison
-
-
-def _several(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | PathLike | Model | Sampler) else list(given)
 
 
 class _ModelRun:

@@ -14,11 +14,9 @@ from unspool.sampling import Sampler
 from unspool.tuning.cases import Output
 from unspool.tuning.evaluation.divergence import Divergence, divergence
 from unspool.tuning.evaluation.generators import CaseRequest, EndpointGenerator, EvalConfig, Footprint, LocalGenerator
+from unspool.tuning.intervals import Unit, by_case
 from unspool.tuning.metrics import measures
 from unspool.tuning.metrics.scorer import MetricFailed, Scorer
-
-Unit = tuple[int, int]
-"""A case's number and a seed. All settings are tried on the same units, so they share their random numbers."""
 
 _CUTS = {
     "reply": "Outputs that were cut off, and scored as they stood: {}. --max-tokens allows longer ones.",
@@ -48,20 +46,16 @@ class Evaluation:
     cuts: dict[Unit, Sequence[str]] = field(default_factory=dict)
     """The `Output.cuts` of those that have any."""
 
-    def diversities(self) -> dict[int, float]:
-        by_case: dict[int, list[str]] = {}
-        for (number, _), text in self.texts.items():
-            by_case.setdefault(number, []).append(text)
-        return {number: measures.diversity(texts) for number, texts in by_case.items() if len(texts) > 1}
-
     def values(self, name: str) -> dict[Unit, float]:
         if name == "diversity":
-            by_case = self.diversities()
-            return {unit: by_case[unit[0]] for unit in self.texts if unit[0] in by_case}
+            spread = {case: measures.diversity(texts) for case, texts in by_case(self.texts).items() if len(texts) > 1}
+            return {unit: spread[unit[0]] for unit in self.texts if unit[0] in spread}
         return {unit: scores[name] for unit, scores in self.scores.items() if name in scores}
 
-    def num_cut(self, cut: str = "reply") -> int:
-        return sum(cut in cuts for cuts in self.cuts.values())
+    def share_cut(self, cut: str = "reply") -> str:
+        """Such as "3 of 48", or nothing if no output was cut so."""
+        count = sum(cut in cuts for cuts in self.cuts.values())
+        return f"{count} of {len(self.texts)}" if count else ""
 
     def means(self) -> dict[str, float]:
         names = [*dict.fromkeys(name for scores in self.scores.values() for name in scores), "diversity"]
@@ -72,8 +66,7 @@ def cut_notes(outcomes: Mapping[str, Evaluation]) -> list[str]:
     """How many of each contender's outputs were scored on less than the whole, by its name."""
     notes = []
     for cut, what in _CUTS.items():
-        counts = {name: one.num_cut(cut) for name, one in outcomes.items()}
-        if shares := [f"{count} of {len(outcomes[name].texts)} ({name})" for name, count in counts.items() if count]:
+        if shares := [f"{share} ({name})" for name, one in outcomes.items() if (share := one.share_cut(cut))]:
             notes.append(what.format(", ".join(shares)))
     return notes
 

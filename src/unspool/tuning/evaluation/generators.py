@@ -28,7 +28,7 @@ from unspool.sampling.stage import keywords_of
 from unspool.tuning.cases import Case, Output
 from unspool.tuning.examples import as_messages
 from unspool.tuning.metrics.scorer import ScoringConfig
-from unspool.tuning.prompts import prompt_of, with_examples, with_system
+from unspool.tuning.prompts import framed, prompt_of
 
 _TIMED_PROMPT, _TIMED_REPLY, _TIMED_ROUNDS = 256, 32, 3
 _SAMPLERS = {"sampler", "preset", "stages"}
@@ -92,7 +92,7 @@ class LocalGenerator:
             if case.messages and self.model.setup:  # chosen examples take the place of its own
                 history = self.model.with_setup(parse_messages(case.messages), examples=not examples)
                 case = replace(case, messages=[message.as_dict() for message in history])
-            case = with_examples(with_system(case, system), as_messages(self._cases, examples))
+            case = framed(case, system, as_messages(self._cases, examples))
             if case.prompt is None and self._options.suffix is not None:
                 raise OptionError(f"suffix is for a raw prompt, and case {number + 1} is a chat. Leave it out.")
             self._prompts[key] = prompt_of(case, self.model.client, self._options)
@@ -191,7 +191,7 @@ class EndpointGenerator:
         try:
             futures = []
             for number, system, examples, variants in cases:
-                case = with_examples(with_system(self._cases[number], system), as_messages(self._cases, examples))
+                case = framed(self._cases[number], system, as_messages(self._cases, examples))
                 futures.append([pool.submit(self._one, case, *variant) for variant in variants])
             return [[future.result() for future in row] for row in futures]
         finally:

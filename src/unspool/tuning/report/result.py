@@ -85,11 +85,11 @@ class Result:
         """A header, and a row for each finalist, the defaults and greedy decoding, as the final check scored them."""
         rows = [["", *map(labelled, self.goal.names), "gain over the defaults", "in the search", "cut off"]]
         for one in self.check.contenders:
-            means, cut = one.outcome.means(), one.outcome.num_cut()
-            row = [one.label + " (under the floor)" * (not one.allowed), "{:.3f} ({:.3f} to {:.3f})".format(*one.score)]
+            means = one.outcome.means()
+            row = [one.label + " (under the floor)" * (not one.allowed), one.score.shown]
             row += [f"{means[name]:.3f}" if name in means else "" for name in self.goal.names[1:]]
             row += [one.gain.signed * (one.name != "defaults"), "" if one.in_search is None else f"{one.in_search:.3f}"]
-            rows.append([*row, f"{cut} of {len(one.outcome.texts)}" * bool(cut)])
+            rows.append([*row, one.outcome.share_cut()])
         return without_empty_columns(rows)
 
     def confusions(self) -> dict[str, list[list[str]]]:

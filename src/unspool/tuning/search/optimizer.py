@@ -14,8 +14,9 @@ from tqdm import tqdm
 
 from unspool.errors import InputError
 from unspool.sampling.draw import hash64
-from unspool.tuning.evaluation.evaluator import Evaluation, Setting, Unit
+from unspool.tuning.evaluation.evaluator import Evaluation, Setting
 from unspool.tuning.evaluation.executors import LocalExecutor
+from unspool.tuning.intervals import Unit
 from unspool.tuning.search.space import Range
 from unspool.tuning.search.study import Trial, trials_of
 

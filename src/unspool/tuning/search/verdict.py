@@ -9,8 +9,8 @@ import optuna
 
 from unspool.errors import InputError
 from unspool.sampling import Sampler, Temperature
-from unspool.tuning.evaluation.evaluator import Evaluation, Setting, Unit
-from unspool.tuning.intervals import RISK, Interval, bootstrap, cases_to_tell, fewest_cases, paired
+from unspool.tuning.evaluation.evaluator import Evaluation, Setting
+from unspool.tuning.intervals import RISK, Interval, Unit, bootstrap, cases_to_tell, fewest_cases, paired
 from unspool.tuning.search.optimizer import Optimizer
 from unspool.tuning.search.space import CHOICES
 from unspool.tuning.search.study import Trial
