@@ -59,6 +59,12 @@ def test_keys(entry, line, found):
     assert book.triggered([line]) == ["Lore."] * found and Lorebook.of(json.loads(json.dumps(book.as_dict()))) == book
 
 
+def test_macros_are_expanded_in_both_kinds_of_key():
+    entry = {"keys": ["{{char}}"], "secondary_keys": ["{{user}}"], "selective": True, "content": "Old friends."}
+    book = Lorebook.of({"entries": [entry]}).expanded(Macros("Eve", "Al", 0).expand)
+    assert (book.triggered(["Eve met Al."]), book.triggered(["Eve met Bo."])) == (["Old friends."], [])
+
+
 def test_entries_come_in_order_and_may_bring_in_others():
     entries = [
         {"keys": ["a"], "content": "b", "insertion_order": 2},

@@ -60,9 +60,14 @@ class Lorebook:
         return asdict(self) | {"entries": [asdict(entry) | {"selective": True} for entry in self.entries]}
 
     def expanded(self, expand: Callable[[str], str]) -> "Lorebook":
+        def keys(given: Sequence[str]) -> tuple[str, ...]:
+            return tuple(filter(None, map(expand, given)))
+
         entries = [
-            replace(entry, content=expand(entry.content).strip(), keys=tuple(filter(None, map(expand, entry.keys))))
-            for entry in self.entries
+            replace(
+                one, content=expand(one.content).strip(), keys=keys(one.keys), secondary_keys=keys(one.secondary_keys)
+            )
+            for one in self.entries
         ]
         return replace(self, entries=tuple(entry for entry in entries if entry.content))
 
