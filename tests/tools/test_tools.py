@@ -1,4 +1,5 @@
 import json
+from datetime import date
 
 import pytest
 
@@ -39,6 +40,17 @@ def test_a_call_comes_back_parsed_and_its_result_goes_in(kind):
     assert chat.send_results({call["id"]: {"sky": "clear"}}).text == "Sunny."
     assert '{"sky": "clear"}' in last_view(model) and "time" in last_view(model)
     assert [message["role"] for message in chat.messages] == ["user", "assistant", "tool", "assistant"]
+
+
+def test_a_sent_result_is_written_as_a_functions_would_be():
+    chat = fake_model(context=1024).chat(tools=TOOLS)
+    (call,) = chat.send("a", tool_choice="time", parallel_tool_calls=False).tool_calls
+    circular = []
+    circular.append(circular)
+    with pytest.raises(unspool.InputError, match="result cannot be written as JSON"):
+        chat.send_results({call["id"]: circular})
+    chat.send_results({call["id"]: {"today": date(2030, 1, 2)}}, max_tokens=1).wait()
+    assert chat.message(2)["content"] == '{"today": "2030-01-02"}'
 
 
 def scripted(tokenizer, replies):

@@ -16,7 +16,6 @@ from unspool.chat.planning import Perspective, TurnPlan, TurnRequest
 from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.chat.storage import saved
 from unspool.chat.storage.journal import Journal
-from unspool.engine.jobs.generation import GenerationResult
 from unspool.errors import InputError, OptionError
 from unspool.frontend.client import EngineClient
 from unspool.frontend.reply.events import Event
@@ -29,7 +28,7 @@ from unspool.tools.events import Approver, ToolCall, ToolResult
 from unspool.tools.loop import MAX_STEPS, ToolLoop
 from unspool.tools.mcp.config import McpConfig
 from unspool.tools.mcp.servers import McpServers
-from unspool.tools.toolbox import Toolbox
+from unspool.tools.toolbox import Toolbox, as_text
 from unspool.tools.toolset import ToolSet
 
 
@@ -53,7 +52,7 @@ class Chat(Conversation):
         try:
             self._toolbox = Toolbox(found.settings.get("tools") or (), *self._servers)
             self._start(client, found, defaults)
-            self._open(found, journal, check_embedder=check_embedder)
+            self._state.open(found, journal, check_embedder=check_embedder)
         except BaseException:
             self.close()
             raise
@@ -65,7 +64,7 @@ class Chat(Conversation):
         self._tools = ToolSet(tools, client.template) if tools else None
         self._hashes, self._hashed_branch = array("q"), Branch()
         renderer = PromptRenderer(client, settings.get("template_options", {}), tools=self._tools)
-        self._context = self._context.seated({"": Perspective(renderer)}, saved.to_json(settings.get("tools", "")))
+        self._state.context = self._context.seated({"": Perspective(renderer)}, saved.to_json(tools or ""))
         if not (options := client.options(defaults)).reproducible:
             self._recognise(options)
 
@@ -88,17 +87,17 @@ class Chat(Conversation):
     @property
     def system(self) -> str:
         """The system prompt. It can be set at any time, and an empty one is none."""
-        with self._queue.reading():
+        with self._state.queue.reading():
             return system.content if (system := self._transcript.system) else ""
 
     @system.setter
     def system(self, text: str) -> None:
         checked_text(text, "The system prompt")
-        with self._queue.settled():
+        with self._state.queue.settled():
             if (self._transcript.system is None) == bool(text):
-                self._transcript = self._transcript.with_system(text)
+                self._state.transcript = self._transcript.with_system(text)
                 self._context.renumber(1 if text else -1)
-                self._store()
+                self._state.store()
             elif text != self.system:
                 self.edit(0, text)
 
@@ -184,31 +183,26 @@ class Chat(Conversation):
 
     def undo(self) -> list[dict[str, Any]]:
         """Delete the user's last message, its other versions and all after them. Returns what leaves `messages`."""
-        with self._queue.settled():
+        with self._state.queue.settled():
             return self.truncate(self._last(("user",), "undo"))
-
-    def fork(self) -> Self:
-        """An independent copy, which starts from the same KV cache. That of a stored chat is stored under a new id."""
-        with self._queue.reading():
-            clone = super().fork()
-            clone._hashes = self._hashes[:]
-            return clone
 
     def _answers(self, results: Mapping[str, Any]) -> list[Message]:
         calls = self._transcript.branch[-1].calls if self._transcript.branch else []
         if not calls or {call.get("id") for call in calls} != set(results):
             ids = [call.get("id") for call in calls]
             raise InputError(f"Give one result for each of the last reply's calls: {ids}.")
-        texts = {id: value if isinstance(value, str) else saved.to_json(value) for id, value in results.items()}
-        texts = {id: text.encode(errors="backslashreplace").decode() for id, text in texts.items()}
+        try:
+            texts = {id: as_text(value) for id, value in results.items()}
+        except ValueError as error:
+            raise InputError(f"A result cannot be written as JSON ({error}). Give it as text.") from None
         return [
             Message("tool", texts[call["id"]], extra={"tool_call_id": call["id"], "name": call["function"]["name"]})
             for call in calls
         ]
 
     def _add_results(self, results: Mapping[str, Any]) -> None:
-        with self._queue.settled():
-            self._append(self._answers(results))
+        with self._state.changing():
+            self._state.append(self._answers(results))
 
     def _first_step(self, text: str | None, images: Iterable[Any], documents: Iterable[StrPath], options: Any) -> Reply:
         if text is None:
@@ -222,7 +216,7 @@ class Chat(Conversation):
         raise InputError(f"There is nothing to {action}: no message has been sent yet.")
 
     def _options(self, turn: TurnRequest, given: Mapping[str, Any]) -> Options:
-        return self._client.options(self._defaults.options, given)
+        return self._client.options(self._state.defaults.options, given)
 
     def _check(self, options: Options) -> None:
         super()._check(options)
@@ -234,14 +228,13 @@ class Chat(Conversation):
             return prompt
         return replace(prompt, tools=self._tools.choose(options.tool_choice, several=options.parallel_tool_calls))
 
-    def _commit(self, planned: TurnPlan, result: GenerationResult | None) -> None:
-        super()._commit(planned, result)
+    def _after_reply(self, planned: TurnPlan) -> None:
         options, context, branch = planned.options, self._context, self._transcript.branch
         # A caller who sends its whole history gets all of it for as long as that fits, which would undo the move.
         may_move = planned.turn.added or context.window.has_moved
-        if result is not None and self._client.info.needs_checkpoints and not branch[-1].calls and may_move:
+        if self._client.info.needs_checkpoints and not branch[-1].calls and may_move:
             context.move_window_ahead(self._transcript, options)
-        if result is None or planned.attachments.documents or planned.attachments.collections:
+        if planned.attachments.documents or planned.attachments.collections:
             return  # no one who sends only the messages holds those
         own = returning.State(context.window, context.memory, context.summarizer)
         returning.remember(self._client.sessions, branch, self._hashed(), own, context.recall_budget, options)
@@ -253,12 +246,13 @@ class Chat(Conversation):
         sampled, (context.windows[""], context.memory, context.summarizer) = returning.recognise(
             index, branch, self._hashed(), own, context.recall_budget, context.perspectives[""].renderer, options
         )
-        self._transcript = self._transcript.with_tokens(sampled)
+        self._state.transcript = self._transcript.with_tokens(sampled)
         self._hashed_branch = self._transcript.branch
 
     def _hashed(self) -> "array[int]":
         """A hash of each message of the current branch. Only those that have changed are hashed again."""
         branch = self._transcript.branch
         shared, self._hashed_branch = branch.num_shared(self._hashed_branch), branch
-        self._hashes[shared:] = array("q", map(returning.message_hash, branch[shared:]))
+        # A new array, since forks share the old one.
+        self._hashes = self._hashes[:shared] + array("q", map(returning.message_hash, branch[shared:]))
         return self._hashes

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 from unspool.chat.memory.excerpts import Attachments
@@ -15,7 +14,6 @@ from unspool.chat.planning import Knowledge, Perspective, TurnPlan, TurnRequest,
 from unspool.chat.prompt.planner import PromptPlan
 from unspool.chat.prompt.preface import Preface
 from unspool.chat.prompt.window import ChatWindow
-from unspool.chat.storage import resuming, snapshots
 from unspool.chat.transcript import Transcript
 from unspool.engine.jobs.generation import GenerationResult
 from unspool.engine.jobs.prefill import PrefillJob
@@ -96,19 +94,6 @@ class Context:
         if reranker := self.attachments.reranker:
             settings["reranker"] = getattr(reranker, "name", None)
         return settings | ({"summary": list(map(asdict, summarizer.checkpoints))} if summarizer else {})
-
-    def snapshot(self, path: Path, transcript: Transcript, settings: dict[str, Any]) -> None:
-        """Write the windows and their KV cache."""
-        for job in self.cancel_prefills():
-            job.done.wait()
-        if self._client.engine.is_open:
-            resuming.take(path, self._client, transcript.branch, self.windows, _shaping(transcript, settings))
-
-    def restore(self, path: Path, transcript: Transcript, settings: dict[str, Any]) -> Transcript:
-        """Take them up again, if they are this transcript's. Returns that with the ids that were sampled."""
-        sampled, windows = resuming.restore(path, self._client, transcript.branch, _shaping(transcript, settings))
-        self.windows |= windows
-        return transcript.with_tokens(sampled)
 
     # Following the transcript
 
@@ -191,7 +176,7 @@ class Context:
     def begin(self, transcript: Transcript, turn: TurnRequest, options: Options) -> TurnPlan:
         """Plan a turn that is to be taken."""
         asked = transcript.appended(turn.added, turn.documents)
-        attachments, windows = self.attachments_for(asked, turn.kept + len(turn.added)), self.windows
+        attachments, windows = self.attachments_for(asked, turn.length), self.windows
         if self.attachments.differs_within(attachments):
             windows = {name: window.reset() for name, window in windows.items()}
         plan = self.plan(transcript, turn, options, search=True, attachments=attachments, window=windows[turn.speaker])
@@ -279,9 +264,3 @@ class Context:
     def advance_summary(self, transcript: Transcript, salt: str) -> bool:
         """Returns whether a newer one is being written."""
         return self.summarizer is not None and self.summarizer.advance(transcript.branch, self.window, salt)
-
-
-def _shaping(transcript: Transcript, settings: dict[str, Any]) -> dict[str, Any]:
-    """All that the KV cache depends on, beside the messages."""
-    texts = [(document.name, document.text) for document in transcript.documents()]
-    return settings | ({"documents": snapshots.digest(texts)} if texts else {})

@@ -36,6 +36,11 @@ class TurnRequest:
     documents: Sequence[Document] = ()
     """Those that come with the newest message."""
 
+    @property
+    def length(self) -> int:
+        """The number of messages that the reply follows."""
+        return self.kept + len(self.added)
+
 
 @dataclass(frozen=True)
 class TurnPlan:
@@ -52,18 +57,18 @@ class TurnPlan:
     @property
     def preface(self) -> Preface:
         """What stands before the newest message."""
-        return self.prompt.window.prefaces.get(self.turn.kept + len(self.turn.added) - 1, Preface())
+        return self.prompt.window.prefaces.get(self.turn.length - 1, Preface())
 
     @property
     def old_reply(self) -> Message | None:
         """The one that the turn continues, or writes another version of."""
         branch, turn = self.transcript.branch, self.turn
-        return branch[-1] if turn.continuing or turn.kept + len(turn.added) < len(branch) else None
+        return branch[-1] if turn.continuing or turn.length < len(branch) else None
 
     def answered(self, reply: Message) -> Transcript:
         if self.turn.continuing:
             return self.transcript.amended(self.turn.kept - 1, reply)
-        return self.transcript.branched(self.turn.kept + len(self.turn.added), reply)
+        return self.transcript.branched(self.turn.length, reply)
 
 
 @dataclass(frozen=True)
@@ -115,11 +120,10 @@ def plan_negative(
         return [(at, Message("system", options.negative_prompt or "")), *rest]
 
     window = window.rewind(turn.kept)
-    visible = set(window.visible(turn.kept + len(turn.added)))
+    visible = set(window.visible(turn.length))
     window = replace(window, prefaces={at: one for at, one in positive.window.prefaces.items() if at in visible})
-    return _TurnPlanner(history, turn, options, replace(perspective, present=present), Knowledge(Attachments())).plan(
-        window
-    )
+    negative = replace(perspective, present=present)
+    return _TurnPlanner(history, turn, options, negative, Knowledge(Attachments())).plan(window)
 
 
 @dataclass(frozen=True)
@@ -134,7 +138,7 @@ class _TurnPlanner:
 
     @property
     def _newest(self) -> int:
-        return self.turn.kept + len(self.turn.added) - 1
+        return self.turn.length - 1
 
     def plan(self, window: ChatWindow) -> PromptPlan:
         plan, memory = self._prompt(window), self.knowledge.memory

@@ -59,7 +59,8 @@ class Toolbox:
         return source.call(name, request["function"]["arguments"])
 
 
-def _as_text(result: Any) -> str:
+def as_text(result: Any) -> str:
+    """What a model reads of a result: a string as it is, and any other value as JSON."""
     import pydantic_core
 
     if not isinstance(result, str):
@@ -71,7 +72,7 @@ def _as_text(result: Any) -> str:
 
 
 def _success(request: Mapping[str, Any], result: Any) -> ToolResult:
-    return ToolResult(request["id"], request["function"]["name"], _as_text(result))
+    return ToolResult(request["id"], request["function"]["name"], as_text(result))
 
 
 def failure(request: Mapping[str, Any], error: Exception) -> ToolResult:
@@ -81,4 +82,4 @@ def failure(request: Mapping[str, Any], error: Exception) -> ToolResult:
     if isinstance(error, pydantic.ValidationError):
         faults = (f"{'.'.join(map(str, fault['loc'])) or 'the arguments'}: {fault['msg']}" for fault in error.errors())
         reason = "; ".join(faults)
-    return ToolResult(request["id"], request["function"]["name"], _as_text(f"Error: {reason}"), is_error=True)
+    return ToolResult(request["id"], request["function"]["name"], as_text(f"Error: {reason}"), is_error=True)

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 
 from unspool._utils.strings import checked_text
 from unspool.chat.conversation import Conversation, Preparation
-from unspool.chat.defaults import Defaults
+from unspool.chat.conversation.defaults import Defaults
 from unspool.chat.message import Message
 from unspool.chat.planning import Perspective, TurnRequest
 from unspool.chat.prompt.renderer import PromptRenderer
@@ -73,7 +73,7 @@ class Room(Conversation):
         self._seat(cast, order, scenario)
         if order is _lost_function:
             warnings.warn(_NO_FUNCTION, UnspoolWarning, stacklevel=4)
-        self._open(found, journal, check_embedder=check_embedder)
+        self._state.open(found, journal, check_embedder=check_embedder)
         self._greet(cast if greet else ())
 
     def _greet(self, cast: Iterable[Character]) -> None:
@@ -84,7 +84,7 @@ class Room(Conversation):
     @property
     def _seed(self) -> int:
         """For the order and the lines. The macros keep the seed that the room opened with."""
-        seed = int({**self._client.defaults, **self._defaults.options}.get("seed", -1))
+        seed = int({**self._client.defaults, **self._state.defaults.options}.get("seed", -1))
         return self._opening.seed if seed < 0 else seed
 
     def _seat(self, cast: Sequence[Character], order: Order, scenario: str) -> None:
@@ -108,13 +108,15 @@ class Room(Conversation):
             except ContextOverflow as error:
                 raise ContextOverflow(f"{name}'s description is too long. {error}") from None
         self._characters = {character.name: character for character in cast}
-        self._order, self._scenario, self._script, self._context = order, scenario, script, context
+        self._order, self._scenario, self._script, self._state.context = order, scenario, script, context
         context.speaker = self._last_speaker() or cast[0].name
+        self._update_saved_form()
 
     def _set_defaults(self, defaults: Defaults) -> None:
-        seed, self._defaults = self._seed, defaults
+        seed, self._state.defaults = self._seed, defaults
         if self._seed != seed:
             self._retries = 0
+            self._update_saved_form()
 
     @property
     def cast(self) -> list[Character]:
@@ -128,12 +130,12 @@ class Room(Conversation):
 
         With `greet`, a character says its greeting if that is new to the room.
         """
-        with self._queue.settled():
+        with self._state.queue.settled():
             known, introduced = {one.greeting for one in self.cast}, self._introductions()
             self._seat(parse_cast(characters), order or self._order, self._scenario if scenario is None else scenario)
             if self._introductions() != introduced:
-                self._transcript = replay.without_bases(self._transcript)
-            self._store()
+                self._state.transcript = replay.without_bases(self._transcript)
+            self._state.store()
             self._greet(one for one in self.cast if greet and one.greeting not in known)
 
     def _introductions(self) -> list[str]:
@@ -150,17 +152,17 @@ class Room(Conversation):
         line = Message(
             "assistant" if name in self._characters else "user", checked_text(text, "A line"), extra={"name": name}
         )
-        with self._queue.settled():
+        with self._state.changing():
             if name not in self._script.labels:
                 self._script, context = replace(self._script, labels=[*self._script.labels, name]), self._context
                 context.perspectives = {
                     speaker: replace(one, present=self._script.present) for speaker, one in context.perspectives.items()
                 }
-            self._append([line])
+            self._state.append([line])
 
     def next(self, speaker: str | None = None, **options: Unpack[GenerateOptions]) -> Reply:
         """Start the next line: by `speaker`, or by whom the room's order picks. Waits for a running reply."""
-        with self._queue.settled():
+        with self._state.queue.settled():
             name = self._known(self._pick() if speaker is None else speaker)
             return self._take_turn(lambda: TurnRequest(len(self._transcript.branch), speaker=name), options)
 
@@ -177,10 +179,11 @@ class Room(Conversation):
 
     def regenerate(self, **options: Unpack[GenerateOptions]) -> Reply:
         """Let the character who spoke last say something else. If it has left or been renamed, another does."""
-        with self._queue.settled():
+        with self._state.queue.settled():
             if not self._transcript.branch or self._transcript.branch[-1].role != "assistant":
                 raise InputError("There is nothing to regenerate: the last line is not a character's.")
             self._retries += 1
+            self._update_saved_form()
             branch = self._transcript.branch
             spoken = {line.name for line in branch}
             likely = [one for one in self.names if one == branch[-1].name] + [n for n in self.names if n not in spoken]
@@ -189,12 +192,12 @@ class Room(Conversation):
 
     def continue_reply(self, **options: Unpack[GenerateOptions]) -> Reply:
         """Let the last line go on. Waits for a running reply, so that the speaker is known."""
-        with self._queue.settled():
+        with self._state.queue.settled():
             return super().continue_reply(**options)
 
     def undo(self) -> list[dict[str, Any]]:
         """Delete the last line and its other versions, and return it in a list."""
-        with self._queue.settled():
+        with self._state.queue.settled():
             if not self._transcript.branch:
                 raise InputError("There is nothing to undo: no one has spoken yet.")
             return self.truncate(-1)
@@ -216,7 +219,7 @@ class Room(Conversation):
     def _pick(self) -> str:
         history = self._transcript.branch
         if callable(self._order):
-            with self._queue.calling_back():
+            with self._state.queue.calling_back():
                 return self._order([line.as_dict() for line in history[-_RECENT:]], self.names)
         rng = random.Random(hash64(self._seed, len(history)))
         return ORDERS[self._order](
@@ -225,7 +228,7 @@ class Room(Conversation):
 
     def _name_logprobs(self, names: Sequence[str]) -> list[float]:
         client, turn, totals = self._client, TurnRequest(len(self._transcript.branch), speaker=LISTENER), []
-        options = client.options({"overflow": "slide", "prefill": "", "cache_salt": self._salt})
+        options = client.options({"overflow": "slide", "prefill": "", "cache_salt": self._state.salt})
         for name in names:
             plan = self._context.plan(self._transcript, turn, options)
             logprobs, window = client.score(plan.prompt, client.tokenizer.encode_text(f"{name}:", after="\n"), options)
@@ -248,7 +251,9 @@ class Room(Conversation):
         # With the same noise in every line, characters would echo each other.
         seed = hash64(own["seed"] if own.get("seed", -1) >= 0 else self._seed, turn.kept, self._retries) >> 33
         usual = room_defaults(self._client.defaults)
-        options = self._client.options({"min_tokens": 1, **usual}, self._defaults.options, own, {"seed": seed}, given)
+        options = self._client.options(
+            {"min_tokens": 1, **usual}, self._state.defaults.options, own, {"seed": seed}, given
+        )
         recent = () if turn.continuing else self._transcript.branch[max(0, turn.kept - _RECENT) : turn.kept]
         return replace(options, sampler=against_repeats(options.sampler, (line.content for line in recent)))
 
@@ -257,17 +262,17 @@ class Room(Conversation):
         if options.tool_choice not in ("auto", "none"):
             raise OptionError(f"tool_choice is {options.tool_choice!r}, but a room has no tools. Use a chat.")
 
-    def _unsaved_options(self) -> list[str]:
-        return [f"{one.name}'s {option}" for one in self.cast for option in saved.left_out(one.options)]
-
-    def _settings_to_save(self) -> dict[str, Any]:
+    def _update_saved_form(self) -> None:
+        """`saved_arguments` reads it back."""
+        unsaved = [f"{one.name}'s {option}" for one in self.cast for option in saved.left_out(one.options)]
         cast = [
             {"name": name, "description": character.description, "options": saved.plain_options(character.options)}
             | ({"greeting": character.greeting} if character.greeting else {})
             | ({"lorebook": character.lorebook.as_dict()} if character.lorebook.entries else {})
             for name, character in self._characters.items()
         ]
-        room = {
+        self._state.unsaved_options = unsaved
+        self._state.room = {
             "characters": cast,
             "order": self._order if isinstance(self._order, str) else _FUNCTION,
             "user": self.user,
@@ -275,7 +280,6 @@ class Room(Conversation):
             "opening": {"seed": str(self._opening.seed), "time": self._opening.time.isoformat()},
             "retries": self._retries,
         }
-        return {**super()._settings_to_save(), "room": room}
 
 
 def _lost_function(messages: list[dict[str, Any]], names: list[str]) -> str:

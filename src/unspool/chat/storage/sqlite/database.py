@@ -11,6 +11,7 @@ from unspool.chat.storage import snapshots
 from unspool.chat.storage.sqlite import rows, schema
 from unspool.chat.storage.sqlite.connection import BRIEF_TIMEOUT, Connection
 from unspool.chat.storage.sqlite.retries import Retries
+from unspool.engine.kv_cache import disk
 from unspool.errors import StorageError, UnspoolWarning
 
 _DELETED = "SELECT coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'chats'), 0) - count(*) FROM chats"
@@ -100,7 +101,7 @@ class Database:
             (deleted,) = db.execute(_DELETED).fetchone()
             if db.execute("SELECT chats FROM erased").fetchone() == (deleted,):
                 return True
-            snapshots.forget_prompts()
+            disk.clear()  # any of the prompts that `disk_cache` keeps may hold a deleted chat's words
             if deleted != self._num_rewritten:
                 db.execute("INSERT INTO search (search) VALUES ('rebuild')")
                 db.execute("VACUUM")
