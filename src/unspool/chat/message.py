@@ -66,11 +66,8 @@ class Message:
         """With a note in place of each of its other images. The same message if it has no others."""
         if all(image in kept for image in self.images):
             return self
-        first, *rest = self.content.split(IMAGE_PLACE, len(self.images))
         note = left_out("An image", "this model cannot see it") + "\n"
-        places = [IMAGE_PLACE if image in kept else note for image in self.images]
-        num_leading = len(places) - len(rest)
-        content = "".join([*places[:num_leading], first, *map(str.__add__, places[num_leading:], rest)])
+        content = place_images(self.content, [IMAGE_PLACE if image in kept else note for image in self.images])
         return replace(self, content=content, images=tuple(image for image in self.images if image in kept))
 
     @property
@@ -81,6 +78,11 @@ class Message:
     def name(self) -> str:
         return str(self.extra.get("name", "")) if self.extra else ""
 
+    @property
+    def speaker(self) -> str:
+        """The name of whoever said it, if that is known. A result's `name` is its tool's."""
+        return self.name if self.role != "tool" else ""
+
     def as_dict(self) -> dict[str, Any]:
         optional = {"pinned": self.pinned, "reasoning": self.reasoning, "images": list(self.images), "time": self.time}
         return {
@@ -89,6 +91,13 @@ class Message:
             **(self.extra or {}),
             **{key: value for key, value in optional.items() if value},
         }
+
+
+def place_images(text: str, marks: Sequence[str]) -> str:
+    """A message's text with a mark for each of its images, where `IMAGE_PLACE` says."""
+    first, *rest = text.split(IMAGE_PLACE, len(marks))
+    num_leading = len(marks) - len(rest)
+    return "".join([*marks[:num_leading], first, *map(str.__add__, marks[num_leading:], rest)])
 
 
 def left_out(what: str, why: str) -> str:

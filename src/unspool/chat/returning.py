@@ -66,7 +66,7 @@ class _Recent(NamedTuple):
 
 def message_hash(message: Message) -> int:
     calls = ["".join(f"{call['function']['name']}{call['function']['arguments']}".split()) for call in message.calls]
-    return hash((_essence(message), message.name if message.role != "tool" else "", message.pinned, *calls))
+    return hash((_essence(message), message.speaker, message.pinned, *calls))
 
 
 def remember(

@@ -1,7 +1,7 @@
 """All that was said in a conversation, as a tree of messages that never changes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -159,8 +159,11 @@ class Transcript:
 
     def without_quotations(self) -> "Transcript":
         """Without what replies have kept of their prompts' text, for when its source has been taken away."""
-        branch, others = (map(Message.without_quotations, some) for some in (self.branch, self.others))
-        return replace(self, branch=Branch(branch), others=tuple(others))
+        return self.mapped(Message.without_quotations)
+
+    def mapped(self, change: Callable[[Message], Message]) -> "Transcript":
+        """With each message of every branch in a new state."""
+        return replace(self, branch=Branch(map(change, self.branch)), others=tuple(map(change, self.others)))
 
     def with_tokens(self, sampled: Mapping[int, Sequence[int]]) -> "Transcript":
         """With the sampled ids that the KV cache holds, by their messages' places on the current branch."""

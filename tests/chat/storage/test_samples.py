@@ -123,7 +123,7 @@ def test_version_2_of_a_store_is_migrated_whole(tmp_path, home):
         store.rename(1, "Named")
         after = store.read(1)[1]
         assert (after.messages, after.settings, after.title) == (before.messages, before.settings, "Named")
-        assert [one.text for one in after.documents] == ["The dog is Rex."]
+        assert [one.text for one in after.transcript.documents()] == ["The dog is Rex."]
 
 
 def test_version_3_of_a_saved_chat_and_of_a_store_opens(tmp_path, home):

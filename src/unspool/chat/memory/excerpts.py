@@ -174,9 +174,5 @@ def from_message(memory: Memory, index: int, text: str, *, budget: int, tokenize
     )
 
 
-def whole_source(document: Document) -> Source:
-    return Source(document.name, "whole", document.text, 0)
-
-
 def _whole(document: Document) -> str:
     return f"[{document.name[:80]}]\n{document.text.strip()}\n\n"

@@ -61,10 +61,8 @@ class Memory:
         """The passages of the first `length` messages."""
         self.messages.truncate(length)
         for message in history[self.messages.num_sources : length]:
-            speaker = message.name if message.role != "tool" else ""
-            self.messages.add(
-                "" if message.role == "system" else message.content, speaker, (speaker or message.role, day_of(message))
-            )
+            text = "" if message.role == "system" else message.content
+            self.messages.add(text, message.speaker, (message.speaker or message.role, day_of(message)))
         return self.messages
 
     def index_documents(self, documents: Sequence[Document]) -> None:

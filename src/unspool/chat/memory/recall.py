@@ -146,8 +146,7 @@ def _plain(text: str) -> str:
 
 
 def _line(message: Message, text: str) -> str:
-    speaker = _plain(message.name)[:64] if message.role != "tool" else ""
-    return f'{speaker or _SPEAKERS[message.role]} said: "{text}"\n'
+    return f'{_plain(message.speaker)[:64] or _SPEAKERS[message.role]} said: "{text}"\n'
 
 
 def _heading(day: str, previous: str) -> str:

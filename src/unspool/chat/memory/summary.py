@@ -176,5 +176,5 @@ class Summarizer:
 
 def _line(message: Message) -> str:
     calls = (f" {call['function']['name']}({call['function']['arguments']})" for call in message.calls)
-    speaker = message.name if message.name and message.role != "tool" else message.role.capitalize()
+    speaker = message.speaker or message.role.capitalize()
     return f"{speaker}: {' '.join((message.content + ''.join(calls)).split())}"

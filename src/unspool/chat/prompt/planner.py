@@ -45,7 +45,6 @@ class PromptPlan:
     prompt: Prompt
     window: ChatWindow
     """The window that the prompt was rendered from."""
-    messages: Indexed
     indices: list[int]
     """Those in the window before the reply."""
     units: list[EvictableUnit]
@@ -187,7 +186,7 @@ def plan_prompt(
         num_healable=len(prefill_tokens(prefill, renderer)) if prefill else 0,
     )
     lengths = [min(2, len(unit.messages)) if unit.kind == "leading turn" else None for unit in split.units]
-    plan = PromptPlan(prompt, window, indexed, indices, units, lengths, num_cut, info)
+    plan = PromptPlan(prompt, window, indices, units, lengths, num_cut, info)
     if rendered.rounds and options.overflow == "slide" and not renderer.template.loop_format.leaves_cleanly:
         # What stays must be written and evaluated again, so the window moves before the reply, and in a large step.
         slid, _ = plan.slid(min(_ROOM_FOR_A_CALL, (info.context - prompt.window.pinned) // 8), exact=True)

@@ -15,7 +15,7 @@ from typing import Any
 from unspool._utils.images import Image
 from unspool._utils.tokens import common_prefix
 from unspool.backends.base import Media
-from unspool.chat.message import IMAGE_PLACE, Message, awaits_answer
+from unspool.chat.message import Message, awaits_answer, place_images
 from unspool.chat.prompt.pieces import PieceCache
 from unspool.chat.prompt.rounds import head_end, round_starts
 from unspool.errors import InputError
@@ -176,10 +176,7 @@ class PromptRenderer:
         for message in messages:
             places = [marks.image(count + number) for number in range(len(message.images))]
             count += len(places)
-            first, *rest = guard(message.content).split(IMAGE_PLACE, len(places))
-            num_leading = len(places) - len(rest)
-            content = [*places[:num_leading], first, *map(str.__add__, places[num_leading:], rest)]
-            entry: Entry = {"role": message.role, "content": "".join(content)}
+            entry: Entry = {"role": message.role, "content": place_images(guard(message.content), places)}
             if message.reasoning:
                 entry["reasoning_content"] = entry["thinking"] = guard(message.reasoning)
             if message.extra:

@@ -20,10 +20,6 @@ _CARD_FIELDS = {
 }
 
 
-def read_card(path: files.StrPath) -> dict[str, Any]:
-    return parse_card(files.read_bytes(path), str(path))
-
-
 def parse_card(data: bytes, path: str) -> dict[str, Any]:
     """A card's name, description, greeting and lorebook."""
     card = files.parse_json(files.decode(_embedded(data, path) if data.startswith(_PNG) else data, path), path)

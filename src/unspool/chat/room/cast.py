@@ -9,7 +9,7 @@ from typing import Any
 
 from unspool._utils import files
 from unspool._utils.strings import checked_text
-from unspool.chat.room.cards import read_card
+from unspool.chat.room.cards import parse_card
 from unspool.chat.room.lorebook import Lorebook
 from unspool.errors import InputError
 from unspool.frontend.request import options as request_options
@@ -49,7 +49,7 @@ class Character:
     @classmethod
     def load(cls, path: files.StrPath) -> "Character":
         """Read a Character Card, as JSON or inside a PNG picture."""
-        return cls(**read_card(path))
+        return cls(**parse_card(files.read_bytes(path), str(path)))
 
 
 def parse_cast(given: Any, folder: Path | None = None) -> list[Character]:

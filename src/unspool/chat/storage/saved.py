@@ -57,11 +57,6 @@ class SavedChat:
         """The current branch."""
         return list(self.transcript.branch)
 
-    @property
-    def documents(self) -> list[Document]:
-        """Those that are attached on it."""
-        return self.transcript.documents()
-
     def read_vectors(self, identity: str) -> Mapping[bytes, bytes]:
         if self.vector_reader:
             return self.vector_reader(identity)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from itertools import filterfalse
 from typing import Any
 
-from unspool.chat.branch import Branch
 from unspool.chat.context import Context
 from unspool.chat.memory.excerpts import Attachments
 from unspool.chat.message import Message
@@ -58,7 +57,7 @@ def without_bases(transcript: Transcript) -> Transcript:
     def unsure(one: Message) -> Message:
         return replace(one, notes=replace(one.notes, basis=0)) if one.notes and one.notes.basis else one
 
-    return replace(transcript, branch=Branch(map(unsure, transcript.branch)), others=(*map(unsure, transcript.others),))
+    return transcript.mapped(unsure)
 
 
 @dataclass(frozen=True)

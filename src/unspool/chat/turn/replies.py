@@ -9,8 +9,6 @@ from itertools import chain, groupby
 from typing import Any
 
 from unspool.backends.tokenizer import Tokenizer
-from unspool.chat.branch import Branch
-from unspool.chat.memory.excerpts import whole_source
 from unspool.chat.message import Message
 from unspool.chat.notes import PromptNotes, ReplyNotes, SourceSpan, checksum
 from unspool.chat.planning import TurnPlan
@@ -42,12 +40,12 @@ def request_for(planned: TurnPlan, prompt: Prompt, reply: Reply, queue: TurnQueu
 
 
 def _sources_of(planned: TurnPlan) -> list[Source]:
-    return [*map(whole_source, planned.attachments.whole), *planned.preface.sources]
+    whole = [Source(document.name, "whole", document.text, 0) for document in planned.attachments.whole]
+    return [*whole, *planned.preface.sources]
 
 
 def message_of(planned: TurnPlan, result: GenerationResult, renderer: PromptRenderer, model: str) -> Message:
-    turn, choice, notes = planned.turn, result.choices[0], _notes(planned, result, renderer)
-    notes = replace(notes, model=model)
+    turn, choice, notes = planned.turn, result.choices[0], _notes(planned, result, renderer, model)
     if turn.continuing and (old := planned.old_reply):
         if old.notes:
             total = old.notes.num_tokens + notes.num_tokens
@@ -106,20 +104,18 @@ def with_usable_tokens(transcript: Transcript, tokenizer: Tokenizer) -> Transcri
             return message
         return replace(message, tokens=())
 
-    return replace(
-        transcript, branch=Branch(map(usable, transcript.branch)), others=tuple(map(usable, transcript.others))
-    )
+    return transcript.mapped(usable)
 
 
-def _notes(planned: TurnPlan, result: GenerationResult, renderer: PromptRenderer) -> ReplyNotes:
+def _notes(planned: TurnPlan, result: GenerationResult, renderer: PromptRenderer, model: str) -> ReplyNotes:
     choice, stages, tokenizer = result.choices[0], None, renderer.tokenizer
     with suppress(InputError, TypeError):
         stages = json.loads(json.dumps(toml.describe(Sampler(*filter(has_name, planned.options.sampler)))))
     figures, prompt = (len(choice.tokens), round(result.decode_rate, 1), choice.finish_reason), _prompt_notes(planned)
-    basis = basis_of(
-        planned.transcript, planned.turn.kept + len(planned.turn.added), prompt, renderer.tools is not None
+    basis = basis_of(planned.transcript, planned.turn.length, prompt, renderer.tools is not None)
+    notes = ReplyNotes(
+        *figures, planned.preface.indices, (), stages, (), vocabulary_of(tokenizer), prompt, model, basis
     )
-    notes = ReplyNotes(*figures, planned.preface.indices, (), stages, (), vocabulary_of(tokenizer), prompt, basis=basis)
     return _with_sources(notes, planned)
 
 
