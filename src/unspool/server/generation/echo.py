@@ -16,18 +16,18 @@ from unspool.frontend.request import options as request_options
 
 
 @dataclass(frozen=True)
-class PromptToken:
-    """One token of a scored prompt, with its log-probability and the likeliest others."""
+class ScoredToken:
+    """One token of a prompt or of its continuation, with its log-probability and the likeliest others."""
 
     text: str
     offset: int
-    """Where it starts in the prompt, in characters."""
+    """Where it starts, in characters from the start of the prompt."""
     logprob: float | None
     """None for the first, which follows nothing."""
     top: dict[str, float]
 
 
-async def score_prompt(client: EngineClient, given: str | list[int], chosen: Mapping[str, Any]) -> list[PromptToken]:
+async def score_prompt(client: EngineClient, given: str | list[int], chosen: Mapping[str, Any]) -> list[ScoredToken]:
     """The prompt stays in the KV cache for its reply. Cancelling this cancels the work."""
 
     def build() -> tuple[list[int], ScoringJob]:
@@ -46,13 +46,13 @@ async def score_prompt(client: EngineClient, given: str | list[int], chosen: Map
     return await run_in_threadpool(_described, tokens, job, client.tokenizer)
 
 
-def _described(tokens: list[int], job: ScoringJob, tokenizer: Tokenizer) -> list[PromptToken]:
+def _described(tokens: list[int], job: ScoringJob, tokenizer: Tokenizer) -> list[ScoredToken]:
     pieces = [tokenizer.piece(token) for token in tokens]
     if tokenizer.adds_bos and tokens[0] == tokenizer.bos_id:  # the text has neither it nor the space that it brings
         pieces[:2] = [b"", *(piece.removeprefix(b" " * tokenizer.adds_space) for piece in pieces[1:2])]
     decoder, offset, described = codecs.getincrementaldecoder("utf-8")("replace"), 0, []
     for piece, logprob, top in zip(pieces, [None, *job.result.result()], [[], *job.alternatives], strict=True):
         others = {tokenizer.decode([other]): value for other, value in top}
-        described.append(PromptToken(piece.decode(errors="replace"), offset, logprob, others))
+        described.append(ScoredToken(piece.decode(errors="replace"), offset, logprob, others))
         offset += len(decoder.decode(piece))
     return described

@@ -14,7 +14,7 @@ from unspool.chat.prompt.renderer import PromptRenderer
 from unspool.frontend.reply.reply import Reply
 from unspool.frontend.request.inputs import with_bos
 from unspool.frontend.request.line_limits import LineLimits
-from unspool.server.generation.echo import PromptToken, score_prompt
+from unspool.server.generation.echo import ScoredToken, score_prompt
 from unspool.server.http import limits
 from unspool.server.http.errors import APIError
 from unspool.tools.toolset import ToolSet
@@ -140,7 +140,7 @@ class TextRequest:
 
     prompts: Sequence[Prompt]
     options: Mapping[str, Any]
-    scores: list[list[PromptToken]] | None = None
+    scores: list[list[ScoredToken]] | None = None
     """If it is a list, `score` adds each prompt's own log-probabilities to it."""
     lines: tuple[int, float] = (0, 0)
     """The `indent` and `seconds` of `LineLimits`."""

@@ -23,7 +23,8 @@ from unspool.server.generation.routes import Exchange, Routes
 from unspool.server.http import limits
 from unspool.server.http.body import Body
 from unspool.server.http.errors import APIError, api_error
-from unspool.server.protocols.openai import ChatCompletion, chat_request
+from unspool.server.protocols.openai.bodies import ChatCompletion
+from unspool.server.protocols.openai.requests import chat_request
 
 PATHS = r"/(completions?|embeddings?|infill|props|apply-template|(v1/)?rerank(ing)?)"
 """Not /tokenize and /detokenize, whose errors have OpenAI's shape."""

@@ -11,7 +11,7 @@ from unspool.server.generation.requests import ChatRequest
 from unspool.server.generation.routes import Exchange, Routes
 from unspool.server.http import limits
 from unspool.server.http.errors import APIError
-from unspool.server.protocols.openai import options_of
+from unspool.server.protocols.openai.requests import options_of
 from unspool.server.protocols.openai_responses.bodies import Create
 from unspool.server.protocols.openai_responses.events import Compaction, ResponseEvents
 from unspool.server.protocols.openai_responses.items import SUMMARY_REQUEST, kind_of, messages_of, retained
