@@ -17,6 +17,7 @@ from starlette.types import Receive, Scope, Send
 from unspool.server.cluster.affinity import Affinity, marks_of
 from unspool.server.generation.response import while_connected
 from unspool.server.http import limits
+from unspool.server.http.access import is_from_this_machine
 from unspool.server.http.body import parsed, read_bytes
 from unspool.server.http.errors import APIError, Json
 from unspool.server.http.guards import add_guards
@@ -106,6 +107,8 @@ class _Relay:
     async def _relay(self, target: _Target, scope: Scope, body: bytes, send: Send) -> None:
         record = record_of(scope)
         headers = [(name, value) for name, value in scope["headers"] if name != b"origin"]
+        if not is_from_this_machine(Request(scope)):  # a replica sees neither the peer nor the origin
+            headers.append((b"via", b"1.1 unspool"))
         forwarded = {key: scope[key] for key in _FORWARDED} | {"headers": headers, "request_id": record.id}
         call, last = target.handle.answer.remote(forwarded, body), None
         try:
