@@ -1,6 +1,5 @@
 """A real server with several models, through the clients of the routes that need them."""
 
-import asyncio
 import base64
 import json
 import shutil
@@ -15,7 +14,6 @@ import pytest
 
 import unspool
 from tests.server.support import hosted, served, until
-from unspool.server.http.errors import APIError
 from unspool.server.models.catalog import Catalog, Sources
 
 pytestmark = pytest.mark.xdist_group("catalog")
@@ -150,5 +148,5 @@ def test_a_named_model_that_was_not_found_is_not_pulled(tiny_gguf, tmp_path):
     with closing(Catalog(Sources([str(tiny_gguf), missing := str(tmp_path / "gone.gguf")]))) as catalog:
         with pytest.warns(unspool.UnspoolWarning, match="will fail"):
             catalog.start()
-        with pytest.raises(APIError, match="does not have"):
-            asyncio.run(catalog.check_pulled(missing))
+        with hosted(catalog) as url, pytest.raises(ollama.ResponseError, match="does not have"):
+            ollama.Client(url).pull(missing)

@@ -60,7 +60,8 @@ def create_app(
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await run_in_threadpool(catalog.finish_turns, _LAST_COMMITS)
+        for loaded in catalog.pool.loaded_models():
+            await run_in_threadpool(loaded.finish_turns, _LAST_COMMITS)
         await run_in_threadpool(stores.close)
         if store is None:
             main.close()
@@ -70,9 +71,8 @@ def create_app(
         title="Unspool", version=version, docs_url=None, redoc_url=None, redirect_slashes=False, lifespan=lifespan
     )
     service = app.state.service = Service(catalog, presets or {}, queue, history)
-    for protocol in submodules("unspool.server.protocols"):
-        app.include_router(protocol.routes.router(service))
-    app.include_router(operations.router(service))
+    for module in (*submodules("unspool.server.protocols"), operations):
+        app.include_router(module.routes.router(service))
     offer = Offer(tools, frozenset(allowed_tools), collections, may_fetch)
     app.include_router(routes.router(service, stores, offer))
     app.include_router(assets.router())

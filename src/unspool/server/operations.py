@@ -1,37 +1,35 @@
 """The routes for whoever runs the server: liveness, readiness and metrics."""
 
-from fastapi import APIRouter, Response
+from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from unspool.api.model import Model
-from unspool.server.generation.service import Service
+from unspool.server.generation.routes import Exchange, Routes
 from unspool.server.http.errors import Json
 
+routes = Routes()
 
-def router(service: Service) -> APIRouter:
-    routes, catalog = APIRouter(), service.catalog
 
-    @routes.get("/v1/health", include_in_schema=False)
-    @routes.get("/health")
-    async def health() -> Response:
-        """Liveness: it answers from the moment the server listens, and fails only if an engine has stopped."""
-        for served in catalog.pool.models:
-            if isinstance(model := served.loaded, Model) and not model.client.engine.is_open and model is served.loaded:
-                model.client.engine.check_open()
-        return Json({"status": "ok"})
+@routes("GET", "/health", "/v1/health")
+async def health(exchange: Exchange) -> Response:
+    """Liveness: it answers from the moment the server listens, and fails only if an engine has stopped."""
+    pool = exchange.catalog.pool
+    for model in pool.loaded_models():
+        if not model.client.engine.is_open and model in pool.loaded_models():  # and was not just unloaded
+            model.client.engine.check_open()
+    return Json({"status": "ok"})
 
-    @routes.get("/ready")
-    async def ready() -> Response:
-        """Readiness: 503 until the first model has loaded, and while none that was named can be."""
-        if not catalog.started.done():
-            return Json({"status": "loading"}, 503)
-        if all(one.has_failed for one in catalog.pool.models if one.is_named and one.kind == "model"):
-            return Json({"status": "failed"}, 503)
-        return await health()
 
-    @routes.get("/metrics")
-    def metrics() -> Response:
-        """For Prometheus."""
-        return Response(service.metrics.text(catalog.pool.models), media_type=CONTENT_TYPE_LATEST)
+@routes("GET", "/ready")
+async def ready(exchange: Exchange) -> Response:
+    """Readiness: 503 until the first model has loaded, and while none that was named can be."""
+    if not exchange.catalog.started.done():
+        return Json({"status": "loading"}, 503)
+    if all(one.has_failed for one in exchange.catalog.pool.models if one.is_named and one.kind == "model"):
+        return Json({"status": "failed"}, 503)
+    return await health(exchange)
 
-    return routes
+
+@routes("GET", "/metrics")
+def metrics(exchange: Exchange) -> Response:
+    """For Prometheus."""
+    return Response(exchange.service.metrics.text(exchange.catalog.pool.models), media_type=CONTENT_TYPE_LATEST)

@@ -7,7 +7,6 @@ from typing import Any
 
 from starlette.types import Message
 
-from unspool.api.model import Model
 from unspool.errors import RelaxedSchemaWarning, UnspoolError
 from unspool.server.app import create_app
 from unspool.server.generation.history import Key, ResponseHistory, StoredResponse
@@ -53,9 +52,8 @@ class Replica:
 
     async def check_health(self) -> None:
         """Serve calls this, and replaces a replica for which it raises."""
-        for served in self._catalog.pool.models:
-            if isinstance(model := served.loaded, Model):
-                model.client.engine.check_alive()
+        for model in self._catalog.pool.loaded_models():
+            model.client.engine.check_alive()
 
     async def answer(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[list[Message]]:
         """ASGI messages, as many as are ready at once. The first list is empty, and the last has the log's line."""

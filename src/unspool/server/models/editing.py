@@ -1,24 +1,35 @@
 """What a request may change of the models on the server's machine: it can name no file, and remove no weights."""
 
-import re
+import asyncio
 from dataclasses import replace
 
 from unspool.api import setups as making
 from unspool.config.aliases import keyword
 from unspool.frontend.request.options import request_options
-from unspool.hub import choosing, go_template, names, resolve, setups
-from unspool.hub.names import ModelName
+from unspool.hub import go_template, names, resolve, setups
 from unspool.hub.setups import Setup
 from unspool.sampling import Sampler
 from unspool.server.http import limits
 from unspool.server.http.errors import APIError
+from unspool.server.models.catalog import Catalog
 from unspool.server.models.pool import ServedModel
 
 _SIZES = ("context", "batch_size", "threads", "gpu_layers", "main_gpu")
 _MOST_SETUPS = 1000
 
 
-def create(name: str, setup: Setup, base: ServedModel, taken: ServedModel | None) -> None:
+async def create(catalog: Catalog, name: str, setup: Setup) -> None:
+    """Keep a set-up of a served model."""
+    base, taken = await catalog.find(setup.model or "none", None), catalog.known_as(name, await catalog.listing())
+    await asyncio.to_thread(_create, name, setup, base, taken)
+
+
+async def remove(catalog: Catalog, name: str) -> None:
+    """Remove a set-up."""
+    await asyncio.to_thread(_remove, name, catalog.known_as(name, await catalog.listing()))
+
+
+def _create(name: str, setup: Setup, base: ServedModel, taken: ServedModel | None) -> None:
     """`base` is the model that it names, and `taken` the one that goes by its own name, if any."""
     name, known = setups.checked_name(name), request_options()
     if not setups.known_as(name):
@@ -45,7 +56,7 @@ def _is_on_this_machine(name: str) -> bool:
     )
 
 
-def remove(name: str, served: ServedModel | None) -> None:
+def _remove(name: str, served: ServedModel | None) -> None:
     if not setups.known_as(name):
         if served is None:
             raise APIError(f"There is no set-up {name:.200}.", "model", 404, "model_not_found")
@@ -54,13 +65,3 @@ def remove(name: str, served: ServedModel | None) -> None:
     if served and served.is_named and served.base:
         raise APIError(f"The server was started with {name}. Stop it before you remove that.", "model", 409)
     setups.remove(name)
-
-
-def hub_name(given: str) -> ModelName:
-    """A short name or a hub's, which is never read as a path."""
-    if repo := choosing.repo_of(given.strip()):
-        return ModelName(repo, None)
-    if found := names.on_hub(given):
-        return found
-    advice = choosing.on_the_hub(given) if re.fullmatch(r"[\w.:-]{1,100}", given) else "Give one as OWNER/NAME."
-    raise APIError(f"{given!r:.100} is neither a short name nor a hub repository. {advice}", "model", 404)

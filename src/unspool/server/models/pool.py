@@ -174,6 +174,10 @@ class ModelPool:
                 self._unload_if_expired(served)
                 self._go_on()
 
+    def loaded_models(self) -> list[Model]:
+        """Those that write text. Without a lease, any may be closed meanwhile."""
+        return [model for served in self.models if isinstance(model := served.loaded, Model)]
+
     def current(self, pinned: ServedModel) -> Loaded | None:
         """For use without a lease. None while it is being loaded again, since its file has changed."""
         with self._changed:

@@ -29,6 +29,7 @@ from unspool.server.http import limits
 from unspool.server.http.access import is_from_this_machine
 from unspool.server.http.body import Body
 from unspool.server.http.errors import APIError
+from unspool.server.models import editing
 from unspool.server.models.pool import ServedModel, weight_bytes
 from unspool.server.protocols.ollama import one_line, timestamp
 
@@ -42,6 +43,10 @@ class Named(Body):
 
     model: str | None = None
     name: str | None = Field(None, description="Another name for model.")
+
+    @property
+    def given(self) -> str:
+        return self.model or self.name or ""
 
 
 class Create(Named):
@@ -163,13 +168,19 @@ def loaded_models(exchange: Exchange) -> Any:
 @routes("POST", "/api/show")
 async def show(exchange: Exchange, body: Named) -> Any:
     """404 for a name that is not served. `ollama run` asks this first, and never prints who then answers."""
-    return await run_in_threadpool(_shown, await exchange.catalog.find(body.model or body.name, None))
+    return await run_in_threadpool(_shown, await exchange.catalog.find(body.given, None))
 
 
 @routes("POST", "/api/pull")
 async def pull(exchange: Exchange, body: Named) -> Response:
     """Succeeds only for a model that is served already, and downloads nothing."""
-    await exchange.catalog.check_pulled(body.model or body.name or "")
+    served = exchange.catalog.known_as(body.given, await exchange.catalog.listing())
+    if served is None or served.path is None or not (served.shared.loaded or served.path.exists()):
+        message = (
+            f"This server does not have {body.given or 'that model':.200}, and a request cannot make it download. On "
+            "its machine, run `unspool models fetch NAME`, and start the server with --model NAME."
+        )
+        raise APIError(message, "model", 403, "model_not_found")
     return one_line({"status": "success"})
 
 
@@ -240,9 +251,8 @@ async def create(exchange: Exchange, body: Create) -> Response:
     fields.options_of(options, {}, None, "")  # for the server's limits
     if (template := (body.template or "").strip()) and template != ollama.NO_TEMPLATE:
         options["template"] = body.template
-    name = body.model or body.name or ""
-    await exchange.catalog.create(name, Setup(base, body.system or None, body.messages or (), options))
-    profile = (await exchange.catalog.find(name, None)).profile
+    await editing.create(exchange.catalog, body.given, Setup(base, body.system or None, body.messages or (), options))
+    profile = (await exchange.catalog.find(body.given, None)).profile
     notes = [f"warning: left out {one}" for one in (*left_out, *(profile.left_out if profile else ()))]
     exchange.ignored += left_out
     if body.stream is False:
@@ -256,7 +266,7 @@ async def create(exchange: Exchange, body: Create) -> Response:
 async def copy(exchange: Exchange, body: Copy) -> Response:
     """Keep a model or a set-up under a second name, as a set-up. Only from the server's machine."""
     _require_owner(exchange)
-    await exchange.catalog.create(body.destination, Setup(body.source))
+    await editing.create(exchange.catalog, body.destination, Setup(body.source))
     return Response()
 
 
@@ -264,5 +274,5 @@ async def copy(exchange: Exchange, body: Copy) -> Response:
 async def delete(exchange: Exchange, body: Named) -> Response:
     """Remove a set-up, and never any weights. Only from the server's machine."""
     _require_owner(exchange)
-    await exchange.catalog.remove(body.model or body.name or "")
+    await editing.remove(exchange.catalog, body.given)
     return Response()

@@ -35,7 +35,7 @@ _USUAL_PART, _LARGEST_PART = 50, 1000  # messages, or chats
 _OWNERS_AT_ONCE = 256
 
 
-def router(service: Service, stores: ChatStores, offer: Offer | None = None) -> APIRouter:
+def router(service: Service, stores: ChatStores, offer: Offer) -> APIRouter:
     """Guests get nothing of the `offer`, since anyone who reaches the server is one."""
     owners: OrderedDict[str, OpenConversations] = OrderedDict()
     turns: set[RunningTurn] = set()
@@ -49,8 +49,8 @@ def router(service: Service, stores: ChatStores, offer: Offer | None = None) -> 
 
     async def owner_of(request: Request) -> OpenConversations:
         if (name := stores.owner_of(request)) not in owners:
-            store, own = await run_in_threadpool(stores.of, name), None if stores.is_guest(name) else offer
-            owners.setdefault(name, OpenConversations(service, store, name, own or Offer()))
+            store, own = await run_in_threadpool(stores.of, name), Offer() if stores.is_guest(name) else offer
+            owners.setdefault(name, OpenConversations(service, store, name, own))
         owners.move_to_end(name)
         for old in [old for old in [*owners][:-_OWNERS_AT_ONCE] if owners[old].is_idle]:
             del owners[old]
@@ -229,6 +229,5 @@ def router(service: Service, stores: ChatStores, offer: Offer | None = None) -> 
             turn.task.add_done_callback(lambda _: turns.discard(turn))
         return TurnResponse(turn)
 
-    (both := APIRouter()).include_router(routes)
-    both.include_router(settings.router(service, owner_of))
-    return both
+    routes.include_router(settings.router(service, owner_of))
+    return routes

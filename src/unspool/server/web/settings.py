@@ -24,6 +24,7 @@ from unspool.server.generation.service import Service
 from unspool.server.http.access import is_from_this_machine
 from unspool.server.http.body import read_body
 from unspool.server.http.errors import APIError, Json
+from unspool.server.models import editing
 from unspool.server.web import offer
 from unspool.server.web.bodies import NEW, NameBody, PresetBody
 from unspool.server.web.conversations import OpenConversations
@@ -42,7 +43,7 @@ def router(service: Service, owner_of: Callable[[Request], Awaitable[OpenConvers
         if download:
             download.cancel()
 
-    routes, catalog = APIRouter(prefix="/page", include_in_schema=False, lifespan=lifespan), service.catalog
+    routes, catalog = APIRouter(lifespan=lifespan), service.catalog
     Owner = Annotated[OpenConversations, Depends(owner_of)]
 
     def may_fetch(owner: Owner) -> None:
@@ -104,7 +105,8 @@ def router(service: Service, owner_of: Callable[[Request], Awaitable[OpenConvers
         if setups.known_as(name := setups.checked_name(body.name)) and not body.replace:
             raise taken("set-up", name)
         options = {key: value for key, value in (body.values or {}).items() if key in controlled()}
-        await catalog.create(name, setups.Setup((await catalog.find(body.model)).name, body.system, options=options))
+        base = await catalog.find(body.model)
+        await editing.create(catalog, name, setups.Setup(base.name, body.system, options=options))
         return Json({"name": setups.known_as(name)})
 
     @routes.get("/suggestions", dependencies=[Depends(may_fetch)])
