@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants
 
 import unspool
-from unspool.hub import names, resolve
+from unspool.hub import gguf_names, names, resolve
 from unspool.hub.store import ModelFolder
 
 
@@ -70,5 +70,5 @@ def test_a_checkpoint_without_the_usual_tokenizer_files(cached, tiny_folder):
 )
 def test_four_to_eight_bits_come_first(better):
     others = [f"Qwen3-8B-{one}.gguf" for one in ("BF16", "F16", "fp16", "F32", "IQ1_S", "Q2_K", "UD-Q3_K_XL")]
-    assert names.choose_gguf([*others, f"Qwen3-8B-{better}.gguf"], None) == f"Qwen3-8B-{better}.gguf"
-    assert names.choose_gguf(others[3:], None) == others[-1]
+    assert gguf_names.choose_gguf([*others, f"Qwen3-8B-{better}.gguf"], None) == f"Qwen3-8B-{better}.gguf"
+    assert gguf_names.choose_gguf(others[3:], None) == others[-1]

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import unspool
-from unspool.hub import names
+from unspool.hub import gguf_names, names
 
 SITE = "https://huggingface.co/o/m"
 
@@ -35,8 +35,10 @@ def test_what_people_paste(given, place, tag):
     ],
 )
 def test_no_companion_passes_for_the_model(companion):
-    assert names.choose_gguf([companion, "my-model-IQ3_XS.gguf"], None) == "my-model-IQ3_XS.gguf"
-    assert names.choose_gguf(["m-MTP-IQ3_XS-imatrix-v2.gguf", "imatrix.gguf"], None) == "m-MTP-IQ3_XS-imatrix-v2.gguf"
+    assert gguf_names.choose_gguf([companion, "my-model-IQ3_XS.gguf"], None) == "my-model-IQ3_XS.gguf"
+    assert (
+        gguf_names.choose_gguf(["m-MTP-IQ3_XS-imatrix-v2.gguf", "imatrix.gguf"], None) == "m-MTP-IQ3_XS-imatrix-v2.gguf"
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 
 import unspool
 from unspool.cli import main
-from unspool.hub import names
+from unspool.hub import gguf_names, names
 
 REFUSALS = {"missing": (404, "RepoNotFound"), "busy": (429, "")}
 # As on the hub, these list their files and refuse only the download.
@@ -126,6 +126,6 @@ def test_choosing_among_files():
         "Q6_K/a-00002-of-00002.gguf",
         "Q6_K/a-00001-of-00002.gguf",
     ]
-    assert [names.choose_gguf(files, tag) for tag in ("F16", None, "Q6")] == ["a-F16.gguf", files[-1], None]
-    assert names.choose_projector(files) == "mmproj-a-F16.gguf"
+    assert [gguf_names.choose_gguf(files, tag) for tag in ("F16", None, "Q6")] == ["a-F16.gguf", files[-1], None]
+    assert gguf_names.choose_projector(files) == "mmproj-a-F16.gguf"
     assert names.parse("hf.co/o/n:q4_k_m") == ("o/n", "Q4_K_M")

@@ -6,6 +6,7 @@ import pytest
 
 from tests.embedding.test_models import build
 from unspool.backends.llamacpp.header import read_header
+from unspool.cli import main
 from unspool.hub import names, resolve
 from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel
 
@@ -27,6 +28,7 @@ def test_a_model_that_lacks_a_file_is_fetched_again(home, monkeypatch, gone):
     assert resolve.gguf_for(names.parse("o/m")) == first and len(fetches) == 1
     first.path.with_name(gone).unlink()
     assert ModelFolder("o/m").models() == [first] * ("00001" not in gone)  # what is left can still be removed
+    assert main(["models", "list"]) == 0
     assert resolve.gguf_for(names.parse("o/m")) == first and len(fetches) == 2
 
 

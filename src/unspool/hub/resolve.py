@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from unspool._utils import files
 from unspool.errors import ModelError, StorageError
-from unspool.hub import choosing, names, ollama
+from unspool.hub import choosing, gguf_names, names, ollama
 from unspool.hub.kinds import Purpose, is_encoder, read_settings
 from unspool.hub.names import ModelName
 from unspool.hub.store import UNTAGGED, ModelFolder, StoredModel, model_folders
@@ -78,8 +78,8 @@ def _cached_models() -> Iterator[StoredModel]:
 
     for repo in remote.cached_repos():
         folders = remote.cached_snapshots(repo)
-        for file in names.gguf_models({file for folder in folders for file in _ggufs(folder)}):
-            named = (_downloaded(repo, tag, folders) for tag in (names.quantisation(file), file) if tag)
+        for file in gguf_names.gguf_models({file for folder in folders for file in _ggufs(folder)}):
+            named = (_downloaded(repo, tag, folders) for tag in (gguf_names.quantisation(file), file) if tag)
             if found := next((one for one in named if one and one.path.name == Path(file).name), None):
                 yield replace(found, name=f"{repo}:{found.tag}", tag="")
 
@@ -135,7 +135,7 @@ def _local(folder: Path, tag: str | None) -> StoredModel | None:
 
 
 def _stored(name: str, tag: str, folder: Path, chosen: str, listing: Iterable[str]) -> StoredModel:
-    projector = names.choose_projector(listing)
+    projector = gguf_names.choose_projector(listing)
     return StoredModel(name, tag, folder / chosen, folder / projector if projector else None)
 
 
@@ -152,24 +152,24 @@ def _folder_of(place: Path | str) -> ModelFolder:
 def _ggufs(folder: Path) -> list[str]:
     """Those that are whole, with all their parts."""
     found = {path.relative_to(folder).as_posix() for path in folder.rglob("*.gguf") if path.is_file()}
-    return sorted(file for file in found if found.issuperset(names.parts_of(file)))
+    return sorted(file for file in found if found.issuperset(gguf_names.parts_of(file)))
 
 
 def _downloaded(repo: str, tag: str | None, folders: list[Path]) -> StoredModel | None:
     """A repository's files may have been downloaded at several commits, each into its own folder."""
     places = {file: folder for folder in reversed(folders) for file in _ggufs(folder)}
-    if (chosen := names.choose_gguf(places, tag)) is None:
+    if (chosen := gguf_names.choose_gguf(places, tag)) is None:
         return None
-    projector = names.choose_projector(places)
+    projector = gguf_names.choose_projector(places)
     label = tag or Path(chosen).stem
     return StoredModel(repo, label, places[chosen] / chosen, places[projector] / projector if projector else None)
 
 
 def _ready_made(name: str, listing: list[str], tag: str | None) -> str | None:
-    chosen = names.choose_gguf(listing, tag)
-    if chosen is None and (names.is_file_name(tag) or (names.gguf_models(listing) and not _weights(listing))):
+    chosen = gguf_names.choose_gguf(listing, tag)
+    if chosen is None and (gguf_names.is_file_name(tag) or (gguf_names.gguf_models(listing) and not _weights(listing))):
         raise ModelError(
-            f"{name} has no {tag} file. It has: {', '.join(names.gguf_models(listing)) or 'no GGUF file'}."
+            f"{name} has no {tag} file. It has: {', '.join(gguf_names.gguf_models(listing)) or 'no GGUF file'}."
         )
     return chosen
 
@@ -178,7 +178,7 @@ def _fetch(repo: str, tag: str | None, kept: ModelFolder, purpose: Purpose, watc
     from unspool.hub import convert, remote
 
     def checkpoint(*, is_offline: bool) -> Path | None:
-        folder = None if names.is_file_name(tag) else _checkpoint_at_hand(repo, kept, is_offline=is_offline)
+        folder = None if gguf_names.is_file_name(tag) else _checkpoint_at_hand(repo, kept, is_offline=is_offline)
         return folder if folder and (purpose == "generate" or _has_pooling(folder)) else None
 
     def converted(folder: Path) -> StoredModel:
@@ -213,13 +213,13 @@ def _fetch(repo: str, tag: str | None, kept: ModelFolder, purpose: Purpose, watc
 def _wanted(listing: "Listing", tag: str | None) -> list[str]:
     """A GGUF model's parts and its projector, or else a checkpoint's files."""
     if chosen := _ready_made(listing.repo, list(listing.sizes), tag):
-        return [*names.parts_of(chosen), *filter(None, [names.choose_projector(listing.sizes)])]
+        return [*gguf_names.parts_of(chosen), *filter(None, [gguf_names.choose_projector(listing.sizes)])]
     return _checkpoint_files(listing)
 
 
 def _forecast(listing: "Listing", wanted: list[str], tag: str | None) -> choosing.Forecast:
     size = listing.size(_weights(wanted) or wanted)
-    bits = names.bits_of(tag or _DEFAULT_TAG) + 0.5  # with the scales of its blocks
+    bits = gguf_names.bits_of(tag or _DEFAULT_TAG) + 0.5  # with the scales of its blocks
     weights = int((listing.num_parameters or size / 2) * bits / 8) if _weights(wanted) else size
     return choosing.forecast(size, choosing.active_share(listing.repo), weights)
 

@@ -59,13 +59,18 @@ class Setup:
         """With the paths that are relative to a file's `folder` made absolute."""
 
         def place(given: Any) -> Any:
-            if not isinstance(given, str) or re.search(r"\{[{%]", given):  # a template's text is never a path
+            if not isinstance(given, str) or is_template_text(given):
                 return given
             path = os.path.abspath(os.path.join(folder, os.path.expanduser(given)))
             return path if given.startswith(("./", "../", ".\\", "~")) or os.path.exists(path) else given
 
         options = {name: place(value) if name in _PATHS else value for name, value in self.options.items()}
         return replace(self, model=place(self.model), options=options)
+
+
+def is_template_text(given: str) -> bool:
+    """Whether it is Jinja or Go, and so no path."""
+    return "{{" in given or "{%" in given
 
 
 def _message(given: Any) -> dict[str, str]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from unspool._utils import files
-from unspool.backends.llamacpp.header import SPLIT_NAME
+from unspool.hub.gguf_names import parts_of
 
 _VERSION = 1
 UNTAGGED = "default"
@@ -23,12 +23,14 @@ class StoredModel:
     path: Path
     projector: Path | None = None
 
+    @property
+    def parts(self) -> list[Path]:
+        """The files of its weights, of which some may be gone."""
+        return list(map(self.path.with_name, parts_of(self.path.name)))
 
-def parts_of(name: str) -> list[str]:
-    split = SPLIT_NAME.fullmatch(name)
-    if split is None:
-        return [name]
-    return [f"{split['stem']}-{index:05}-of-{split['count']}.gguf" for index in range(1, int(split["count"]) + 1)]
+    def size(self) -> int:
+        """Bytes of the parts that are there."""
+        return sum(part.stat().st_size for part in self.parts if part.exists())
 
 
 class ModelFolder:
@@ -59,7 +61,7 @@ class ModelFolder:
         stored = self._recorded(tag) or next((one for one in self.models() if one.tag.upper() == tag.upper()), None)
         if stored is None:
             return None
-        needed = [*map(stored.path.with_name, parts_of(stored.path.name)), *filter(None, [stored.projector])]
+        needed = [*stored.parts, *filter(None, [stored.projector])]
         return stored if all(path.exists() for path in needed) else None
 
     def _recorded(self, tag: str) -> StoredModel | None:
@@ -91,9 +93,8 @@ class ModelFolder:
     def remove(self, stored: StoredModel | None = None) -> None:
         """Remove one model, or everything. The downloads go with the last model."""
         with self.locked(), files.writing(self.folder):
-            if stored is not None:
-                for part in parts_of(stored.path.name):
-                    stored.path.with_name(part).unlink(missing_ok=True)
+            for part in stored.parts if stored else ():
+                part.unlink(missing_ok=True)
             if stored is None or not self.models():
                 shutil.rmtree(self.folder)
 

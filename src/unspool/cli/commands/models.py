@@ -44,26 +44,22 @@ def _show(name: names.ModelName) -> None:
     terminal.show(to_modelfile(names.expand(name)[1] or setups.Setup(str(name))).removesuffix("\n"))
 
 
-def _size(path: Path) -> int:
-    return sum(path.with_name(part).stat().st_size for part in names.parts_of(path.name))
-
-
 def _name(kept: store.ModelFolder) -> str:
     return next((stored.name for stored in kept.models()), kept.folder.name.replace("--", "/", 1))
+
+
+def _row(name: str, size: int, path: Path) -> tuple[str, str, str]:
+    return name, f"{size / 1e6:,.0f} MB", str(path)
 
 
 def _list() -> None:
     rows = []
     for kept in store.model_folders():
-        rest = kept.size()
-        for stored in kept.models():
-            size = _size(stored.path)
-            rows.append((f"{stored.name}:{stored.tag}", f"{size / 1e6:,.0f} MB", str(stored.path)))
-            rest -= size
-        if rest > 1e6:
-            rows.append((f"{_name(kept)} (other files)", f"{rest / 1e6:,.0f} MB", str(kept.folder)))
-    theirs = (one for one in resolve.kept_models() if not one.tag)
-    rows += [(one.name, f"{_size(one.path) / 1e6:,.0f} MB", str(one.path)) for one in theirs]
+        models = kept.models()
+        rows += [_row(f"{one.name}:{one.tag}", one.size(), one.path) for one in models]
+        if (rest := kept.size() - sum(one.size() for one in models)) > 1e6:
+            rows.append(_row(f"{_name(kept)} (other files)", rest, kept.folder))
+    rows += [_row(one.name, one.size(), one.path) for one in resolve.kept_models() if not one.tag]
     rows += [(name, "set-up", f"{path}{_of(name)}") for name, path in setups.paths().items()]
     if rows:
         terminal.table([("model", "size", "path"), *rows])

@@ -16,16 +16,6 @@ from unspool.hub.kinds import is_encoder, read_settings
 _DTYPES: dict[str, Any] = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 
 
-class Unconvertible(ModelError):
-    """A checkpoint that llama.cpp would not run as transformers does."""
-
-    def __init__(self, name: str, reason: str, *, generates: bool = True) -> None:
-        other = ', or pass backend="transformers" (--backend transformers)' * generates
-        super().__init__(
-            f"{name} cannot be converted faithfully: {reason}. Load a GGUF repository of this model instead{other}."
-        )
-
-
 class Place(NamedTuple):
     """Where a tensor lies in a safetensors file."""
 
@@ -46,8 +36,13 @@ class Checkpoint:
     def settings(self, file: str) -> dict[str, Any]:
         return read_settings(self.folder / file)
 
-    def refuse(self, reason: str) -> Unconvertible:
-        return Unconvertible(self.name, reason, generates=not is_encoder(self.config))
+    def refuse(self, reason: str) -> ModelError:
+        """The error for one that llama.cpp would not run as transformers does."""
+        other = "" if is_encoder(self.config) else ', or pass backend="transformers" (--backend transformers)'
+        return ModelError(
+            f"{self.name} cannot be converted faithfully: {reason}. "
+            f"Load a GGUF repository of this model instead{other}."
+        )
 
     @cached_property
     def tensors(self) -> dict[str, Place]:
