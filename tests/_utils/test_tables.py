@@ -1,3 +1,4 @@
+import io
 import json
 
 import pytest
@@ -7,7 +8,7 @@ from unspool._utils import tables
 
 
 def prompts(text, name):
-    return [row["prompt"] for _, row in tables.read_records(text, name, ["prompt"])]
+    return [tables.plain(row)["prompt"] for _, row in tables.records(io.StringIO(text, newline=""), name, ["prompt"])]
 
 
 def test_a_quote_in_a_tsv_swallows_no_row():
@@ -26,6 +27,6 @@ def test_json_is_the_same_wherever_a_block_ends(monkeypatch, block):
     values = [{"a": [1, "b\n"]}, 12345.5e10, "é" * 20, {}, True]
     found = list(tables.json_values("\n\n".join(map(json.dumps, values)), "a"))
     assert found == [(f"a, line {1 + 2 * at}", value) for at, value in enumerate(values)]
-    assert [value for _, value in tables.read_records(json.dumps(values), "a", ())] == values
+    assert [value for _, value in tables.records(io.StringIO(json.dumps(values)), "a", ())] == values
     with pytest.raises(unspool.InputError, match="line 3: this is not valid JSON"):
         list(tables.json_values('{"a": 1}\n\n{"b": }\n{"c": 3}', "a"))

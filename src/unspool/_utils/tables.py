@@ -53,16 +53,6 @@ def records(file: TextIO, name: str, columns: Collection[str]) -> Iterator[Recor
     return None
 
 
-def read_records(text: str, name: str, columns: Collection[str]) -> list[Record] | None:
-    """All the `records` of a text, each made `plain`."""
-    found = records(io.StringIO(text, newline=""), name, columns)
-    return (
-        None
-        if found is None
-        else [(where, one) for where, value in found if (one := plain(value)) or not isinstance(value, Row)]
-    )
-
-
 def key_of(name: str) -> str:
     """What a column is looked up by."""
     return "_".join(name.lower().replace("-", " ").split())
@@ -158,13 +148,14 @@ def _rows(file: TextIO, name: str, dialect: dict[str, Any], skipped: int) -> Ite
 
 
 def read_file(path: files.StrPath, columns: Collection[str]) -> list[Record]:
-    found = read_records(files.read_text(path), str(path), columns)
+    """All its `records`, each made `plain`."""
+    found = records(io.StringIO(files.read_text(path), newline=""), str(path), columns)
     if found is None:
         raise _no_header(str(path), columns)
-    return found
+    return [(where, one) for where, value in found if (one := plain(value)) or not isinstance(value, Row)]
 
 
-def as_cell(value: Any) -> Any:
+def _as_cell(value: Any) -> Any:
     """Keep a spreadsheet from running text as a formula. A number with a sign is none."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula and not re.fullmatch(r"\s*[-+]\d[\d.,]*([eE][-+]?\d+)?%?\s*", value) else value
@@ -172,5 +163,5 @@ def as_cell(value: Any) -> Any:
 
 def csv_line(cells: Iterable[Any], delimiter: str = ",") -> str:
     """One row, in which text stays text in a spreadsheet."""
-    csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(as_cell, cells))
+    csv.writer(line := io.StringIO(), delimiter=delimiter).writerow(map(_as_cell, cells))
     return line.getvalue().removesuffix("\r\n") + "\n"  # a writer quotes only the line ends that it uses

@@ -57,14 +57,8 @@ def load(source: Any = None, *, tokenizer: Any = None, **options: Unpack[LoadOpt
 async def load_async(source: Any = None, *, tokenizer: Any = None, **options: Unpack[LoadOptions]) -> Model:
     """`load`, for asyncio. If the wait is cancelled, the load goes on, and the model is closed at its end."""
     loading: Future[Model] = Future()
-
-    def run() -> None:
-        try:
-            loading.set_result(load(source, tokenizer=tokenizer, **options))
-        except BaseException as error:
-            loading.set_exception(error)
-
-    threads.start(loading, "unspool-load", partial(copy_context().run, run))
+    work = partial(copy_context().run, load, source, tokenizer=tokenizer, **options)
+    threads.start(loading, "unspool-load", partial(threads.fulfil, loading, work))
     try:
         return await result_of(loading)
     except asyncio.CancelledError:
@@ -103,10 +97,9 @@ def load_within(memory_limit: int | None, source: Any, tokenizer: Any, options: 
     template = setups.read_template(settings.template)
     if loaded:
         name, backend = "", _wrap(source, tokenizer, settings)
-    elif isinstance(source, StoredModel):  # from a server, which has found its files and must fetch nothing
-        name, backend = source.name, _open_stored(source, settings)
-    else:
-        name, backend = str(parsed := names.parse(source)), _open(parsed, settings)
+    else:  # a server has found its files already, and must fetch nothing
+        found = source if isinstance(source, StoredModel) else locate(names.parse(source), settings)
+        name, backend = found.name, _open_stored(found, settings)
     try:
         backend = _with_contrast_model(settings, backend)
         small = _draft_model(settings, backend)
@@ -152,10 +145,6 @@ def _for_companion(settings: Settings) -> Settings:
     )
 
 
-def _open(name: names.ModelName, settings: Settings) -> Backend:
-    return _open_stored(locate(name, settings), settings)
-
-
 def locate(name: names.ModelName, settings: Settings) -> StoredModel:
     """Its files for the chosen backend, fetched and converted if need be."""
     if settings.backend == "llama.cpp":
@@ -185,7 +174,8 @@ def _with_contrast_model(settings: Settings, target: Backend) -> Backend:
 
 def _smaller(option: str, settings: Settings, target: Backend, **sizes: Any) -> Backend:
     name = names.parse(getattr(settings, option))
-    small = _open(name, replace(_for_companion(settings), context=target.info.context, **sizes))
+    plain = replace(_for_companion(settings), context=target.info.context, **sizes)
+    small = _open_stored(locate(name, plain), plain)
     ours, theirs = target.tokenizer, small.tokenizer
     # Models of one family often differ in how far their vocabulary is padded.
     if theirs.size > ours.size or any(ours.piece(t) != theirs.piece(t) for t in range(0, theirs.size * 9 // 10, 97)):

@@ -50,6 +50,7 @@ Tool = Mapping[str, Any] | Callable[..., Any] | ToolSource
 EmbedderOption = Embedder | StrPath | None
 
 _OVERRIDDEN = ("template_options", "recall", "embedder", "summarize", "tools", "collections", "reranker")
+_OF_A_ROOM = ("order", "user", "scenario")
 _MARKERS = 5  # tokens that a template puts around a message, roughly
 
 
@@ -267,8 +268,7 @@ class Model:
             rest = history[1:] if history and history[0].role == "system" else history
             history = [Message("system", checked_text(system, "The system prompt")), *rest]
         settings: dict[str, Any] = {"template_options": template_options or {}, "recall": recall, "tools": tools}
-        settings |= {"embedder": embedder, **({"summarize": True} if summarize else {})}
-        settings |= {key: value for key, value in (("collections", collections), ("reranker", reranker)) if value}
+        settings |= _retrieval_settings(embedder, summarize, collections, reranker)
         transcript = reduce(Transcript.with_document, files, Transcript.of(self.with_setup(history)))
         found = saved.SavedChat(transcript, settings)
         return self._chat(found, defaults, self._journal(store), mcp=mcp, approve=approve)
@@ -298,14 +298,8 @@ class Model:
         cast = parse_cast(characters)
         settings = {"template_options": from_file.pop("template_options", {}), "recall": from_file.pop("recall", False)}
         settings |= request_options.canonical({"template_options": template_options, "recall": recall})
-        settings |= {
-            "embedder": embedder,
-            **({"summarize": True} if from_file.pop("summarize", False) or summarize else {}),
-        }
-        settings |= {key: value for key, value in (("collections", collections), ("reranker", reranker)) if value}
-        own = {
-            key: layer.pop(key) for layer in (from_file, given) for key in ("order", "user", "scenario") if key in layer
-        }
+        settings |= _retrieval_settings(embedder, from_file.pop("summarize", False) or summarize, collections, reranker)
+        own = {key: layer.pop(key) for layer in (from_file, given) for key in _OF_A_ROOM if key in layer}
         defaults = request_options.over(request_options.checked(from_file), request_options.checked(given))
         found = saved.SavedChat(Transcript(), settings)
         return Room(self.client, cast, found, defaults, self._journal(store), greet=True, **own)
@@ -347,7 +341,7 @@ class Model:
         is_named = "embedder" in options
         settings = found.settings | {key: options.pop(key) for key in _OVERRIDDEN if key in options}
         journal = self._journal(options.pop("store", None)) or journal
-        own = {key: options.pop(key) for key in ("order", "user", "scenario") if key in options and "room" in settings}
+        own = {key: options.pop(key) for key in _OF_A_ROOM if key in options and "room" in settings}
         defaults = request_options.over(
             saved.checked_options(settings.pop("options", {})), request_options.checked(options)
         )
@@ -359,3 +353,9 @@ class Model:
             raise OptionError("A room has no tools. Leave out mcp and approve.")
         cast, arguments = saved_arguments(room)
         return Room(self.client, parse_cast(cast), found, defaults, journal, check_embedder=is_named, **arguments | own)
+
+
+def _retrieval_settings(embedder: EmbedderOption, summarize: bool, collections: Any, reranker: Any) -> dict[str, Any]:
+    """A new chat's or room's. What is off is not stored."""
+    optional = {"summarize": bool(summarize), "collections": collections, "reranker": reranker}
+    return {"embedder": embedder, **{key: value for key, value in optional.items() if value}}

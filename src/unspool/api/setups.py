@@ -66,6 +66,11 @@ class Profile:
             raise type(error)(f"In the set-up {name}{place}: {error}") from None
         return cls(name, setup, own_settings | settings, defaults, template, left_out)
 
+    @classmethod
+    def named(cls, name: names.ModelName, options: Mapping[str, Any]) -> Self:
+        """With the set-up that goes with the name, if one does."""
+        return cls.of(str(name), names.expand(name)[1], options)
+
     def warn(self) -> None:
         if self.left_out:
             warnings.warn(f"{self.name} runs without: {'; '.join(self.left_out)}.", UnspoolWarning, stacklevel=5)
@@ -94,7 +99,7 @@ def read_template(given: str | None) -> str | None:
     """Jinja, from a template in Jinja or Go, or from a file with one."""
     if given is None:
         return None
-    if "{{" not in (given := os.fspath(given)) and "{%" not in given:
+    if not setups.is_template_text(given := os.fspath(given)):
         if not os.path.exists(caller.absolute(os.path.expanduser(given))):
             raise OptionError(f"template is neither Jinja nor a file: {given!r:.80}. Check the path.")
         given = files.read_text(given)
@@ -125,7 +130,7 @@ def _flattened(setup: Setup) -> Setup:
         raise OptionError(f"{functions[0]} holds a Python function, which a set-up cannot. Pass it to each request.")
     checked = Settings(**settings)
     values = {name: getattr(checked, name) for name in settings}
-    if "template" in values and not re.search(r"\{[{%]", values["template"]):
+    if "template" in values and not setups.is_template_text(values["template"]):
         values["template"] = files.located(values["template"])
     values |= {name: str(names.parse(values[name])) for name in ("draft_model", "contrast_model") if name in values}
     plain = {name: os.fspath(value) if isinstance(value, Path) else value for name, value in values.items()}

@@ -26,16 +26,17 @@ def start_with_deep_stack(thread: threading.Thread) -> None:
             threading.stack_size(usual)
 
 
+def fulfil(future: Future[T], function: Callable[[], T]) -> None:
+    """Give `future` what the function returns or raises."""
+    try:
+        future.set_result(function())
+    except BaseException as error:
+        future.set_exception(error)
+
+
 def call_with_deep_stack(function: Callable[[], T]) -> T:
     result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
-
-    start_with_deep_stack(threading.Thread(target=run, name="unspool-deep"))
+    start_with_deep_stack(threading.Thread(target=fulfil, args=(result, function), name="unspool-deep"))
     return result.result()
 
 
