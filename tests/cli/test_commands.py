@@ -7,11 +7,14 @@ from pathlib import Path
 
 import pexpect
 import pytest
+from PIL import Image
 
 import unspool
+from tests.support.fake import fake_model
 from unspool import Store
 from unspool._utils.system import machine
 from unspool.cli import main
+from unspool.hub import setups
 
 SMALL = ["--context", "256", "--temperature", "0"]
 PLUGIN = """
@@ -198,3 +201,27 @@ def test_the_first_run_alone_names_a_better_model(fetched, model_home, monkeypat
     for expected in (1, 0):
         assert main(["chat", "--no-save", "--context", "64"]) == 0
         assert capsys.readouterr().err.count("The default model is tiny") == expected
+
+
+def test_a_setup_may_turn_its_projector_off(tiny_gguf, home, tmp_path):
+    (tmp_path / "Modelfile").write_text(f"FROM {tiny_gguf}\nPARAMETER mmproj false\n")
+    assert main(["create", "blind", "-f", str(tmp_path / "Modelfile")]) == 0
+    assert setups.find("blind").options == {"mmproj": False}
+
+
+def test_a_flag_for_the_other_kind_of_conversation_is_refused(home, tmp_path, monkeypatch, capsys):
+    with fake_model(context=256) as model, Store() as store:
+        chat, room = model.chat(store=store, max_tokens=1), model.room({"Bo": "A cook.", "Cy": "A poet."}, store=store)
+        chat.send("Hi").wait()
+        room.say("Bo", "Hi")
+        chat.checkpoint()
+        room.checkpoint()
+    monkeypatch.setattr("unspool.cli.flags.open_model", lambda *_: fake_model(context=256))
+    monkeypatch.setattr("sys.stdin", None)
+    Image.new("RGB", (8, 8)).save(picture := tmp_path / "a.png")
+    assert main(["room", "--resume", str(chat.id), "--turns", "1"]) == 1
+    assert "--turns is for rooms" in capsys.readouterr().err
+    assert main(["chat", "--resume", str(room.id), "--image", str(picture)]) == 1
+    assert "Leave out --system and --image" in capsys.readouterr().err
+    with Store() as store:
+        assert store.summary(chat.id).messages == 2

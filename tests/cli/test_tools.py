@@ -15,7 +15,7 @@ import pytest
 from tests.support.fake import FakeTokenizer, fake_model
 from tests.tools.mcp.support import config, eventually, is_running
 from tests.tools.test_loops import calling
-from unspool.cli import flags, main, terminal
+from unspool.cli import flags, main, replies
 from unspool.cli.repl import slash
 from unspool.cli.repl.loop import Repl
 from unspool.hub.setups import Setup
@@ -173,10 +173,10 @@ def test_a_long_prefill_shows_its_progress_and_leaves_no_trace(monkeypatch):
             return iter(["Hello", "."])
 
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(terminal, "_LONG_PREFILL", -1)
+    monkeypatch.setattr(replies, "_LONG_PREFILL", -1)
     monkeypatch.setattr("sys.stderr", err := io.StringIO())
     err.isatty = lambda: True
-    assert list(terminal.after_prefill(Reading())) == ["Hello", "."] and "512 of 2,000 tokens" in err.getvalue()
+    assert list(replies.after_prefill(Reading())) == ["Hello", "."] and "512 of 2,000 tokens" in err.getvalue()
     pyte.Stream(screen := pyte.Screen(80, 2)).feed(err.getvalue())
     assert not "".join(screen.display).strip() and (screen.cursor.x, screen.cursor.y) == (0, 0)
 

@@ -4,6 +4,7 @@ import argparse
 import errno
 import io
 import os
+import re
 import signal
 import sys
 import threading
@@ -12,9 +13,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
+from typing import NoReturn
 
 import unspool
 from unspool.cli import terminal
+from unspool.errors import suggest
 
 COMMANDS = {
     "chat": "chat with a model, for as long as you like",
@@ -40,6 +43,23 @@ _FOLDERS = {"measuring": ("bench", "tune", "compare"), "serving": ("serve", "ps"
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # as a shell reports those signals
 
 
+class _Parser(argparse.ArgumentParser):
+    """One line for a mistake, where argparse would print every flag."""
+
+    def require_distinct_names(self) -> None:
+        """argparse refuses a flag that is spelled like another, but lets two arguments share where their value goes."""
+        shown = [action for action in self._actions if action.help != argparse.SUPPRESS]  # the rest are aliases
+        for at, action in enumerate(shown):
+            if any(action.dest == earlier.dest for earlier in shown[:at]):
+                raise argparse.ArgumentError(action, f"{action.dest} is taken")
+
+    def error(self, message: str) -> NoReturn:
+        unknown = re.match(r"unrecognized arguments: (--[\w-]+)", message)
+        hint = suggest(unknown[1], self._option_string_actions) if unknown else ""
+        terminal.error(f"{message}.{hint} See: {self.prog} --help")
+        self.exit(2)
+
+
 def module(command: str) -> ModuleType:
     folder = next((f"{name}." for name, commands in _FOLDERS.items() if command in commands), "")
     return import_module(f"unspool.cli.commands.{folder}{command}")
@@ -47,7 +67,7 @@ def module(command: str) -> ModuleType:
 
 def command_parser(name: str) -> argparse.ArgumentParser:
     description = COMMANDS[name][0].upper() + COMMANDS[name][1:] + "."
-    parser = terminal.Parser(prog=f"unspool {name}", description=description, allow_abbrev=False)
+    parser = _Parser(prog=f"unspool {name}", description=description, allow_abbrev=False)
     try:
         module(name).configure(parser)
         parser.require_distinct_names()
@@ -78,7 +98,7 @@ def _run(words: list[str]) -> int:
 
         flags.import_plugins(words[1:])  # first, since their stages bring flags
         return module(words[0]).run(parse(words)) or 0
-    parser = terminal.Parser(prog="unspool", description="Text from local language models, at any length.")
+    parser = _Parser(prog="unspool", description="Text from local language models, at any length.")
     parser.add_argument("--version", action="version", version=f"unspool {unspool.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     for name, summary in COMMANDS.items():

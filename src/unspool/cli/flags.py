@@ -10,10 +10,11 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from unspool._utils import files
+from unspool._utils import files, plugins
 from unspool.cli import terminal
 from unspool.config.aliases import ALIASES
 from unspool.config.params import Param, params_of
+from unspool.config.settings import Settings
 from unspool.errors import OptionError
 
 if TYPE_CHECKING:
@@ -32,8 +33,6 @@ def import_plugins(words: list[str]) -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--plugin", action="append", nargs="?", default=[])
     for path in filter(None, parser.parse_known_args(words)[0].plugin):
-        from unspool._utils import plugins
-
         plugins.run(path)
 
 
@@ -100,26 +99,17 @@ def given(arguments: argparse.Namespace, options: Mapping[str, Param]) -> dict[s
     }
 
 
-def _settings() -> dict[str, Param]:
-    from unspool.config.settings import Settings
-
-    return params_of(Settings)
-
-
 def add_plugin(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--plugin", action="append", metavar="FILE.py", help="Run a file that defines your own stages.")
 
 
-def add_embedder(parser: argparse.ArgumentParser) -> None:
+def add_retrieval(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--embedder",
         metavar="NAME",
         help='For recall and documents: a model, "multilingual", or "none" for words alone. '
         "Default: UNSPOOL_EMBEDDER, or all-MiniLM-L6-v2.",
     )
-
-
-def add_document(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--document",
         action="append",
@@ -127,9 +117,6 @@ def add_document(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="A file or a folder to ask about: text, code, HTML, PDF, tables, office files, e-books or mail.",
     )
-
-
-def add_collection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--collection",
         action="append",
@@ -139,12 +126,12 @@ def add_collection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reranker", metavar="NAME", help="A model that reorders the passages that are found.")
 
 
-def collections(arguments: argparse.Namespace) -> dict[str, Any]:
+def collections(names: list[str] | None, reranker: str | None = None) -> dict[str, Any]:
     """The keywords for what was typed. A collection that does not exist is refused before any model loads."""
     from unspool.retrieval.collection import Collection
 
-    found = [Collection.typed(name).checked() for name in arguments.collection or ()]
-    return {key: value for key, value in (("collections", found), ("reranker", arguments.reranker)) if value}
+    found = [Collection.typed(name).checked() for name in names or ()]
+    return {key: value for key, value in (("collections", found), ("reranker", reranker)) if value}
 
 
 def add_model(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
@@ -157,7 +144,7 @@ def add_model(parser: argparse.ArgumentParser, *, several: bool = False) -> None
         + " Default: UNSPOOL_MODEL, or SmolLM2-135M.",
     )
     add_plugin(parser)
-    add_group(parser, "the model", _settings())
+    add_group(parser, "the model", params_of(Settings))
 
 
 def add_request(parser: argparse.ArgumentParser) -> None:
@@ -172,7 +159,7 @@ def add_request(parser: argparse.ArgumentParser) -> None:
 
 
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    return given(arguments, _settings())
+    return given(arguments, params_of(Settings))
 
 
 def request(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
+from unspool._utils.strings import inert
 from unspool.cli import terminal
 from unspool.errors import OptionError, suggest
 from unspool.tools.events import ToolCall, ToolResult
@@ -64,7 +65,7 @@ class Tools:
         answer = "?"
         while answer not in _ANSWERS:
             question = f"Allow {call.name}? [y]es, [a]lways in this chat, [N]o: "
-            print(terminal.inert(question), end="", file=sys.stderr, flush=True)
+            print(inert(question), end="", file=sys.stderr, flush=True)
             answer = (line := sys.stdin.readline()).strip().lower()
         if not line:  # Ctrl-D
             print(file=sys.stderr)

@@ -129,7 +129,7 @@ def test_it_starts_a_server_and_stops_it(weights, agents, monkeypatch, capsys, h
 
     monkeypatch.setattr(loading, "_open_stored", within_memory)
     monkeypatch.setattr(launch, "_show", lambda *given: [show(*given), is_shown.set()])
-    monkeypatch.setattr("unspool.cli.relay.lending.read_header", lambda _: SimpleNamespace(number=lambda _: 2**17))
+    monkeypatch.setattr(launch, "read_header", lambda _: SimpleNamespace(number=lambda _: 2**17))
     assert main(["launch", "claude", "-m", "fake.gguf", "--", "ask"]) == 7
     address, key, _, told_context, _ = understood("claude", told := agents())
     assert told["statuses"] == [401, 200] and told_context == context and seen[0].disk_cache > 0
@@ -186,7 +186,7 @@ def test_every_flag_reaches_the_server_that_it_starts(agents, monkeypatch):
         if action.dest not in ("help", "agent", "anyway"):
             words += [action.option_strings[0], *[action.choices[0] if action.choices else "1"] * (action.nargs != 0)]
     monkeypatch.setattr(launch.serve, "started", started)
-    monkeypatch.setattr("unspool.cli.relay.lending.trained_context", lambda *_: None)
+    monkeypatch.setattr(launch, "_trained_context", lambda *_: None)
     monkeypatch.setattr("unspool.cli.flags.settings", lambda _: {})
     with pytest.raises(InputError, match="Enough"):
         launch._new_server(parse(["launch", "codex", *words]), ExitStack())

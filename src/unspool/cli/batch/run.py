@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from unspool._utils.tables import key_of
 from unspool.api.model import Model
-from unspool.cli import terminal
+from unspool.cli import replies, terminal
 from unspool.cli.batch.output import Output, form_of
 from unspool.cli.batch.rows import Rows
 from unspool.errors import InputError, ModelClosed, OptionError, UnspoolError
@@ -86,7 +86,7 @@ def finished(
         try:
             if isinstance(reply, UnspoolError):
                 raise reply
-            left_out = terminal.left_out(reply.wait(), model.context, {**model.client.defaults, **canonical(request)})
+            left_out = replies.left_out(reply.wait(), model.context, {**model.client.defaults, **canonical(request)})
             done = Finished(where, row, reply, left_out)
         except UnspoolError as error:
             if isinstance(error, ModelClosed) or (isinstance(error, OptionError) and rows.template):

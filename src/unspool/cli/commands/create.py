@@ -1,11 +1,12 @@
 """`unspool create`."""
 
 import argparse
+from pathlib import Path
 
-from unspool._utils import files
 from unspool.api import setups
 from unspool.backends.llamacpp.header import read_header
 from unspool.cli import terminal
+from unspool.config.settings import Settings
 from unspool.errors import InputError
 from unspool.hub import names, resolve
 from unspool.hub.setups import checked_name, known_as
@@ -23,15 +24,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     name, setup = checked_name(arguments.name), setups.read(arguments.file)
-    setups.Profile.of(name, setup, {})  # before a download
+    settings = Settings(**setups.Profile.of(name, setup, {}).settings)  # checked before a download
     found = resolve.gguf_for(names.parse(setup.model), "any")
-    for path in filter(None, [found.path, setup.options.get("lora"), setup.options.get("mmproj")]):
-        _require_gguf(path)
+    for path in (found.path, settings.lora, settings.mmproj):
+        if path:
+            _require_gguf(path)
     verb = "Replaced" if known_as(name) else "Created"
     terminal.note(f"{verb} {name}, in {setups.create(name, setup)}. Try it with: unspool run {name}")
 
 
-def _require_gguf(path: object) -> None:
-    if files.located(str(path)).is_dir():
+def _require_gguf(path: Path) -> None:
+    if path.is_dir():
         raise InputError(f"{path} is a folder. An adapter or a projector must be one GGUF file: convert it first.")
-    read_header(files.located(str(path)))
+    read_header(path)

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from unspool._utils import files, tables
+from unspool._utils.strings import inert
 from unspool.api.model import Model
 from unspool.chat.chat import Chat
-from unspool.cli import flags, stdin, terminal
+from unspool.cli import flags, replies, stdin, terminal
 from unspool.cli.batch import run as batch
 from unspool.cli.batch.output import open_output
 from unspool.cli.batch.rows import OWN_KEYS, Rows, open_rows
@@ -49,9 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a message, through the chat template.")
     parser.add_argument("--system", metavar="TEXT", help="A system prompt. Implies --chat.")
     parser.add_argument("--image", action="append", metavar="FILE", help="A picture to go with it. Implies --chat.")
-    flags.add_document(parser)
-    flags.add_collection(parser)
-    flags.add_embedder(parser)
+    flags.add_retrieval(parser)
     parser.add_argument("--json", action="store_true", help="Write the text, tokens, seed and usage as JSON.")
     parser.add_argument("--explain", action="store_true", help="Show what each stage left, for each token.")
     flags.add_model(parser)
@@ -63,7 +62,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.explain:
         options.setdefault("logprobs", 0)
     arguments.document = read_documents(map(Path, arguments.document))  # before the model loads
-    arguments.searched = flags.collections(arguments)
+    arguments.searched = flags.collections(arguments.collection, arguments.reranker)
     if arguments.input:
         return min(1, _run_batch(arguments, options))
     if arguments.output:
@@ -77,12 +76,9 @@ def run(arguments: argparse.Namespace) -> int:
             print(json.dumps(_record(reply), ensure_ascii=sys.stdout.isatty()))
         else:
             _stream(reply)
-        if reply.sources:
-            terminal.note(terminal.sources(reply.sources))
+        replies.report(reply, model.context, options)
         if not reads:
             stdin.warn_if_unread("To add it to the prompt, pass --stdin.")
-        for line in terminal.left_out(reply, model.context, options):
-            terminal.note(f"[{line}]")
         if arguments.explain and not arguments.json:
             _explain(reply)
         elif "logprobs" in options and not arguments.json:
@@ -119,7 +115,7 @@ def _starter(model: Model, arguments: argparse.Namespace) -> Callable[[dict[str,
 
 
 def _stream(reply: Reply) -> None:
-    shown = terminal.inert if sys.stdout.isatty() else str
+    shown = inert if sys.stdout.isatty() else str
     for piece in reply:
         print(shown(piece), end="", flush=True)
     print(flush=True)

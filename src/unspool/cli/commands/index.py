@@ -1,9 +1,7 @@
 """`unspool index`."""
 
 import argparse
-import sys
 
-from unspool._utils.strings import inert
 from unspool.cli import terminal
 from unspool.errors import OptionError, UnspoolError
 from unspool.retrieval.collection import Collection, Update, collection_names
@@ -49,29 +47,29 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.search is not None:
         found = collection.checked().search(arguments.search, limit=arguments.limit, reranker=arguments.reranker)
         for number, source in enumerate(found, 1):
-            print(inert(f"[{number}] {source.file}, {source.place}\n{source.text}\n"))
+            terminal.show(f"[{number}] {source.file}, {source.place}\n{source.text}\n")
         if not found:
             terminal.note("Nothing matches.")
     elif arguments.list:
-        sys.stdout.writelines(f"{inert(file)}\n" for file in collection.checked().files)
+        for file in collection.checked().files:
+            terminal.show(file)
     elif arguments.remove and not arguments.paths:
         collection.delete()
-        print(f"Deleted the collection {inert(collection.name)}. The files that it was made from stay.")
+        terminal.show(f"Deleted the collection {collection.name}. The files that it was made from stay.")
     elif arguments.remove:
         _report(collection, collection.remove(*arguments.paths))
+    elif arguments.paths:
+        _report(collection, collection.add(arguments.paths, progress=True))
     else:
-        _report(
-            collection,
-            collection.add(arguments.paths, progress=True) if arguments.paths else collection.update(progress=True),
-        )
+        _report(collection, collection.update(progress=True))
     return None
 
 
 def _report(collection: Collection, update: Update) -> None:
     counts = f"{update.read:,} new or changed, {update.unchanged:,} unchanged, {update.removed:,} removed"
-    print(f"{inert(collection.name)} holds {_files(collection)} ({counts}).")
+    terminal.show(f"{collection.name} holds {_files(collection)} ({counts}).")
     if update.skipped:
-        print("Skipped:", *(f"  {inert(note)}" for note in update.skipped), sep="\n")
+        terminal.show("\n  ".join(["Skipped:", *update.skipped]))
 
 
 def _list() -> None:
@@ -82,9 +80,9 @@ def _list() -> None:
             one = Collection(name)
             stale = f", {count:,} changed" if (count := one.num_changes()) else ""
             about = f"{_files(one)}{stale}, {one.path.stat().st_size / 2**20:,.1f} MiB, {one.embedder or 'words alone'}"
-            print(inert(f"{name}: {about}; from {', '.join(map(str, one.roots)) or 'nowhere'}"))
+            terminal.show(f"{name}: {about}; from {', '.join(map(str, one.roots)) or 'nowhere'}")
         except UnspoolError as error:
-            print(inert(f"{name}: {error}"))
+            terminal.show(f"{name}: {error}")
 
 
 def _files(collection: Collection) -> str:

@@ -8,8 +8,8 @@ from unspool.chat.room.cast import read_cast
 from unspool.chat.room.order import ORDERS
 from unspool.chat.room.room import Room
 from unspool.cli import flags
-from unspool.cli.repl import loop
-from unspool.errors import OptionError
+from unspool.cli.repl import opening
+from unspool.errors import InputError, OptionError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,14 +20,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--turns", type=int, metavar="N", help="Let the characters speak N lines by themselves, and end."
     )
-    loop.configure(parser)
+    opening.configure(parser)
     flags.add_model(parser)
     flags.add_request(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     casts = [read_cast(path) for path in arguments.cast]  # before the model loads
-    if not casts and not (arguments.resume or arguments.latest or arguments.load):
+    if not casts and not (opening.resumes(arguments) or arguments.load):
         raise OptionError("A room needs a cast, such as examples/cast.toml, or --continue.")
 
     def start(model: Model, options: dict[str, Any]) -> Room:
@@ -35,5 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         return model.room(arguments.cast[0] if len(casts) == 1 else several, **options)
 
     own = {key: getattr(arguments, key) for key in ("order", "user") if getattr(arguments, key)}
-    with loop.opened(arguments, "room", start, **own) as repl:
+    with opening.opened(arguments, "room", start, **own) as repl:
+        if arguments.turns is not None and not isinstance(repl.conversation, Room):
+            raise InputError(f"--turns is for rooms. Go on with that chat by: unspool chat --resume {arguments.resume}")
         return repl.run(arguments.turns)

@@ -2,12 +2,11 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from unspool.chat.chat import Chat
-from unspool.cli import flags, stdin, terminal
+from unspool.cli import flags, replies, stdin, terminal
 from unspool.cli.commands import chat
-from unspool.cli.repl import loop
+from unspool.cli.repl import opening
 from unspool.config.params import params_of
 from unspool.errors import InputError, ModelError
 from unspool.frontend.reply.reply import Reply
@@ -30,8 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     words = list(arguments.words)
-    has_own_model = arguments.latest or arguments.resume is not None
-    if words and not arguments.model and (not has_own_model or _is_model(words[0])):
+    if words and not arguments.model and (not opening.resumes(arguments) or _is_model(words[0])):
         arguments.model = words.pop(0)
     if arguments.format and not arguments.json_schema:
         arguments.json_schema = ['{"type": "object"}']
@@ -42,23 +40,20 @@ def run(arguments: argparse.Namespace) -> int:
     if not prompt:
         return chat.run(arguments)
     arguments.prompt = prompt  # by which a server judges whether its context is enough
-    images = list(map(Path, arguments.image or ()))
-    with loop.opened(arguments, "chat", lambda model, options: model.chat(arguments.system, **options)) as repl:
+    with chat.opened(arguments) as repl:
         if not isinstance(repl.conversation, Chat):
             raise InputError(f"That is a room. Go on with it by: unspool room --resume {arguments.resume}")
-        if arguments.system not in (None, repl.conversation.system):  # a stored or loaded chat has its own
-            repl.conversation.system = arguments.system
 
         def show(reply: Reply) -> None:
             if sys.stdout.isatty():
                 repl.show_reply(reply)
-            elif pieces := terminal.after_prefill(reply):
+            elif pieces := replies.after_prefill(reply):
                 for piece in pieces:
                     print(piece, end="", flush=True)
                 print(flush=True)
             _report(reply, repl.model.context, arguments)
 
-        reply = repl.conversation.send(prompt, images=images)
+        reply = repl.conversation.send(prompt, images=repl.images)
         try:
             repl.with_tools(reply, show)
         finally:
@@ -75,10 +70,7 @@ def _is_model(word: str) -> bool:
 
 def _report(reply: Reply, context: int, arguments: argparse.Namespace) -> None:
     usage, timings = reply.usage, reply.timings
-    if reply.sources:
-        terminal.note(terminal.sources(reply.sources))
-    for line in terminal.left_out(reply, context, flags.given(arguments, params_of(Options))):
-        terminal.note(f"[{line}]")
+    replies.report(reply, context, flags.given(arguments, params_of(Options)))
     if arguments.speed:
         terminal.note(f"prompt: {usage.prompt_tokens} tokens, {timings.prompt_rate:.1f} a second")
         terminal.note(f"reply: {usage.completion_tokens} tokens, {timings.decode_rate:.1f} a second")

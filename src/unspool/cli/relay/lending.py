@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 from unspool.api.info import ModelInfo
 from unspool.api.model import Model
 from unspool.api.setups import Profile
-from unspool.backends.llamacpp.header import read_header
 from unspool.config.params import params_of
 from unspool.config.settings import Settings
 from unspool.errors import ModelError, UnspoolError
@@ -75,7 +74,7 @@ class Lender:
     def model(self, source: str | Path | None, options: Mapping[str, Any], command: argparse.Namespace) -> Model:
         """What `load` would give, but on the server's engine. Closing it ends only its own replies."""
         name = names.parse(source)
-        profile = Profile.of(str(name), names.expand(name)[1], options)
+        profile = Profile.named(name, options)
         if not self._service.catalog.started.done() or not (engines := self._engines(name)):  # it may be downloading
             raise ModelError(f"This server does not have {name}.")
         asked, deciding = profile.settings, {*profile.settings, *params_of(Settings).keys() - _SIZES}
@@ -164,12 +163,3 @@ def _has_room(model: Model, asked: int | None, has: Mapping[str, Any], command: 
     text = " ".join(str(one["content"]) for one in model.chat(command.system).messages) + command.prompt
     reply = int(command.max_tokens[-1]) if command.max_tokens else -1
     return len(model.tokenize(text)) + _MARKUP + (reply if reply >= 0 else model.context // 2) <= model.context
-
-
-def trained_context(source: str, options: Mapping[str, Any]) -> int | None:
-    """None if the context is not ours to choose. The model is fetched if need be."""
-    name = names.parse(source)
-    settings = Settings(**Profile.of(str(name), names.expand(name)[1], options).settings)
-    if settings.context or settings.cache_tokens or settings.backend != "llama.cpp":
-        return None
-    return read_header(resolve.gguf_for(name).path).number("context_length")

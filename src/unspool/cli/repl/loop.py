@@ -1,105 +1,28 @@
-"""The terminal's loop for a chat or a room: open or resume it, read a line, stream the reply."""
+"""The terminal's loop for a chat or a room: read a line, and run its command or stream the reply."""
 
-import argparse
 import re
 import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from unspool._utils import files
 from unspool._utils.concurrency import caller
 from unspool._utils.images import Image
 from unspool.api.model import Model
 from unspool.chat.chat import Chat
 from unspool.chat.room.room import Room
-from unspool.chat.storage import saved
-from unspool.chat.storage.store import Store, Summary
-from unspool.cli import flags, terminal, tools
+from unspool.chat.storage.store import Store
+from unspool.cli import flags, replies, terminal, tools
 from unspool.cli.repl import advice, lines, slash
 from unspool.config.settings import OF_ONE_MODEL
-from unspool.errors import InputError, UnspoolError
+from unspool.errors import UnspoolError
 from unspool.frontend.reply.reply import Reply
-from unspool.retrieval.readers import read_documents
 from unspool.tools.loop import MAX_STEPS
 
 _LONGEST_PREPARED = 4000  # characters
 _SHOWN_ON_RESUME = 4  # messages
-
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "-c", "--continue", dest="latest", action="store_true", help="Go on with the newest stored one."
-    )
-    source.add_argument("--resume", type=int, metavar="ID", help="Go on with a stored one; `unspool chats` lists them.")
-    source.add_argument("--load", metavar="FILE", help="Go on from a saved or exported file.")
-    parser.add_argument("--no-save", action="store_true", help="Store nothing.")
-    parser.add_argument(
-        "--recall", action=argparse.BooleanOptionalAction, help="Bring back turns that left the window. Default: on."
-    )
-    parser.add_argument(
-        "--summarize", action=argparse.BooleanOptionalAction, help="Keep a summary of what has left the window."
-    )
-    parser.add_argument("--speed", action="store_true", help="Show tokens and speed after each reply.")
-    parser.add_argument("--no-markdown", action="store_true", help="Show replies as the model writes them.")
-    flags.add_embedder(parser)
-    flags.add_document(parser)
-    flags.add_collection(parser)
-    parser.add_argument("--template-options", metavar="JSON", help='For the template, like {"enable_thinking": false}.')
-
-
-def _stored(arguments: argparse.Namespace, store: Store, kind: str) -> Summary | None:
-    if arguments.resume is not None:
-        return store.summary(arguments.resume)
-    if not arguments.latest:
-        return None
-    newest = store.summaries(kind, 1)
-    if not newest:
-        raise InputError(f"There is no stored {kind} to continue. Start one without --continue.")
-    return newest[0]
-
-
-@contextmanager
-def opened(
-    arguments: argparse.Namespace, kind: str, start: Callable[[Model, dict[str, Any]], Chat | Room], **options: Any
-) -> Iterator["Repl"]:
-    options |= flags.request(arguments) | flags.collections(arguments)
-    if arguments.template_options:
-        options["template_options"] = files.parse_json(arguments.template_options, "--template-options")
-    resuming = arguments.latest or arguments.resume is not None
-    has_recall = resuming or (arguments.load and saved.read(arguments.load).settings.get("recall"))
-    if arguments.recall is not None or not has_recall:
-        options["recall"] = arguments.recall is not False
-    options |= {key: value for key in ("summarize", "embedder") if (value := getattr(arguments, key)) is not None}
-    documents: list[Any] = read_documents(map(Path, arguments.document))  # before the model loads
-    with ExitStack() as stack:
-        store = stack.enter_context(Store()) if resuming or not arguments.no_save else None
-        summary = _stored(arguments, store, kind) if store else None
-        given = stack.enter_context(tools.opened(arguments))
-        if given.sources and summary and summary.kind == "room":
-            raise InputError("That is a room, which has no tools. Leave out --mcp and --tools.")
-        options |= {"tools": given.sources} if given.sources else {}
-        model = stack.enter_context(flags.load(arguments, summary.model if summary else None))
-        if store and summary:
-            conversation = model.resume(store, summary.id, keep_storing=not arguments.no_save, **options)
-        elif arguments.load:
-            conversation = (model.load_room if kind == "room" else model.load_chat)(
-                arguments.load, store=store, **options
-            )
-        else:
-            conversation = start(model, {**options, "store": store})
-        for document in documents:
-            conversation.attach_document(document)
-        repl = Repl(model, conversation, None if arguments.no_save else store, flags.settings(arguments))
-        repl.shows_speed, repl.shows_markdown, repl.tools = arguments.speed, not arguments.no_markdown, given
-        if isinstance(conversation, Chat) and conversation.tools and not given.sources:
-            terminal.note("Warning: this chat's tools cannot run. Give --mcp or --tools again.")
-        stack.callback(lambda: repl.model.close())
-        stack.callback(lambda: repl.conversation.checkpoint())
-        yield repl
 
 
 class Repl:
@@ -172,10 +95,10 @@ class Repl:
         self.conversation.set()  # which stores the new model's name
 
     def show(self, pieces: Iterable[str], speaker: str | None = None) -> None:
-        terminal.stream(pieces, speaker, as_markdown=self.shows_markdown)
+        replies.stream(pieces, speaker, as_markdown=self.shows_markdown)
 
     def show_reply(self, reply: Reply) -> None:
-        if pieces := terminal.after_prefill(reply):
+        if pieces := replies.after_prefill(reply):
             self.show(pieces, reply.speaker)
 
     def with_tools(self, reply: Reply, show: Callable[[Reply], None]) -> Reply:
@@ -209,13 +132,12 @@ class Repl:
             notes.append("cut short; /continue goes on")
         if reply.recalled:
             notes.append("recalled message " + ", ".join(map(str, reply.recalled)))
-        if reply.sources:
-            terminal.note(terminal.sources(reply.sources))
+        replies.note_sources(reply)
         if (dropped := reply.usage.dropped_tokens) > self._dropped:
             notes.append(f"{dropped} tokens are outside the window; the history keeps them")
         self._dropped = dropped
         if self.shows_speed:
-            notes.append(terminal.speed(reply))
+            notes.append(replies.speed(reply))
         if notes:
             terminal.note(f"[{'; '.join(notes)}]")
 

@@ -17,7 +17,7 @@ from unspool.chat.chat import Chat
 from unspool.chat.room.room import Room
 from unspool.cli import flags, terminal
 from unspool.cli.tools import Tools
-from unspool.config.aliases import ALIASES
+from unspool.config.aliases import keyword
 from unspool.errors import InputError, OptionError, suggest
 from unspool.frontend.reply.reply import Reply
 from unspool.frontend.request.options import request_options
@@ -84,11 +84,9 @@ def completions(repl: ReplState, line: str) -> list[str]:
         return [name for name, declared in request_options().items() if declared.kind is not object]
     if len(words) == 2 and words[0] == "/model":
         return _model_names()
-    return (
-        repl.conversation.names
-        if len(words) == 2 and words[0] == "/next" and isinstance(repl.conversation, Room)
-        else []
-    )
+    if len(words) == 2 and words[0] == "/next" and isinstance(repl.conversation, Room):
+        return repl.conversation.names
+    return []
 
 
 def _model_names() -> list[str]:
@@ -196,8 +194,7 @@ def _set(repl: ReplState, rest: str) -> None:
     except ValueError as error:
         raise InputError(f"That cannot be read: {error}.") from None
     if name:
-        name, known = name.lstrip("-").replace("-", "_"), request_options()
-        name = ALIASES.get(name, name)
+        name, known = keyword(name), request_options()
         if name not in known:
             raise OptionError(f"There is no option {name!r} to set here.{suggest(name, known)}")
         repl.conversation.set(**{name: flags.from_text(name, known[name], values) if values else None})

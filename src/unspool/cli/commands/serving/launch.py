@@ -16,12 +16,15 @@ from typing import TYPE_CHECKING, Any
 
 from unspool import cli
 from unspool._utils import files
-from unspool.cli import flags, terminal
+from unspool.api.setups import Profile
+from unspool.backends.llamacpp.header import read_header
+from unspool.cli import flags, replies, terminal
 from unspool.cli.commands.serving import serve
 from unspool.cli.commands.serving.agents import AGENTS, Endpoint
 from unspool.cli.relay import client
+from unspool.config.settings import Settings
 from unspool.errors import InputError, ModelError, OptionError
-from unspool.hub import names
+from unspool.hub import names, resolve
 
 if TYPE_CHECKING:
     from unspool.cli.relay.host import Visit
@@ -106,15 +109,13 @@ def _offer(
 
 
 def _new_server(arguments: argparse.Namespace, stack: ExitStack) -> _Found:
-    from unspool.cli.relay.lending import trained_context
-
     words = ["serve", "--port", "0", "--no-save", "--api-key", _key(), "--log", arguments.log or "none"]
     own = cli.parse(words)
     vars(own).update({name: value for name, value in vars(arguments).items() if value is not None})
     own.model = [arguments.model or os.environ.get("UNSPOOL_MODEL") or names.DEFAULT_MODEL]
     own.embedder, own.disk_cache = ["none"], own.disk_cache or [str(_DISK_CACHE)]
     running = None
-    if (trained := trained_context(own.model[0], flags.settings(own))) and trained > _CONTEXT // 2:
+    if (trained := _trained_context(own.model[0], flags.settings(own))) and trained > _CONTEXT // 2:
         larger = argparse.Namespace(**vars(own) | {"context": [str(min(trained, _CONTEXT))]})
         with suppress(OptionError):  # it does not fit in memory, as the default does
             running = stack.enter_context(serve.started(larger))
@@ -123,6 +124,15 @@ def _new_server(arguments: argparse.Namespace, stack: ExitStack) -> _Found:
         raise InputError("The server cannot be reached. Check that UNSPOOL_HOME can be written.")
     stack.push(lambda kind, *_: None if kind else _wait_for_others(found[0]))
     return found
+
+
+def _trained_context(source: str, options: Mapping[str, Any]) -> int | None:
+    """None if the context is not ours to choose. The model is fetched if need be."""
+    name = names.parse(source)
+    settings = Settings(**Profile.named(name, options).settings)
+    if settings.context or settings.cache_tokens or settings.backend != "llama.cpp":
+        return None
+    return read_header(resolve.gguf_for(name).path).number("context_length")
 
 
 def _key() -> str:
@@ -175,14 +185,14 @@ def _wait(child: "subprocess.Popen[bytes]", server: client.Server) -> int:
 
 
 def _progress(visit: "Visit") -> tuple[int, int] | None:
-    replies = [reply for admission in visit.host.service.admissions.copy() for reply in admission.replies]
-    return max(filter(None, (reply.progress for reply in replies)), key=lambda one: one[1] - one[0], default=None)
+    running = [reply for admission in visit.host.service.admissions.copy() for reply in admission.replies]
+    return max(filter(None, (reply.progress for reply in running)), key=lambda one: one[1] - one[0], default=None)
 
 
 def _show(progress: tuple[int, int] | None, before: tuple[int, int] | None) -> None:
     """The agent draws on the screen, so a terminal gets it as its title, which is put back afterwards."""
-    line = progress and f"Reading the prompt: {progress[0]:,} of {progress[1]:,} tokens"
-    if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+    line = progress and replies.prefill_line(*progress)
+    if terminal.is_screen(sys.stderr):
         codes = "\x1b[22;2t" * (not before) + (f"\x1b]2;{line}\a" if line else "\x1b]2;\a\x1b[23;2t")
         print(codes, end="", file=sys.stderr, flush=True)
     elif line:

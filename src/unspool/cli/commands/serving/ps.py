@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from unspool.cli import terminal
 from unspool.cli.relay import client
+from unspool.hub.choosing import in_words
 
 if TYPE_CHECKING:
     from unspool.cli.relay.host import Visit
@@ -32,7 +33,7 @@ def _loaded(visit: "Visit") -> tuple[str, list[tuple[object, ...]]]:
     rows: list[tuple[object, ...]] = []
     for served in visit.host.service.catalog.pool.models:
         if (model := served.loaded) is not None:
-            size = f"{served.size / 1e9:.1f} GB" if served.size >= 1e9 else f"{served.size / 1e6:.0f} MB"
+            size = in_words(served.size)
             share = min(1, served.footprint.gpu / max(1, served.size))
             context = getattr(model, "context", None) or getattr(model, "max_tokens", "")
             left = served.keep_alive - (0 if served.num_users else time.time() - served.last_used)

@@ -113,14 +113,6 @@ def _sources(arguments: argparse.Namespace) -> "Sources":
     )
 
 
-@contextmanager
-def _for_page(arguments: argparse.Namespace) -> Iterator[dict[str, Any]]:
-    """The keywords of `create_app` for what the page may do. No route of the API sees them."""
-    found = flags.collections(argparse.Namespace(collection=arguments.collection, reranker=None))
-    with tools.opened(arguments) as given:
-        yield found | {"tools": given.sources, "allowed_tools": given.allowed, "may_fetch": arguments.allow_fetch}
-
-
 class Running(NamedTuple):
     """A server that has loaded its first model."""
 
@@ -186,7 +178,10 @@ def started(arguments: argparse.Namespace) -> Iterator[Running]:
             from unspool.server.app import create_app
             from unspool.server.models.catalog import Catalog
 
-            common |= stack.enter_context(_for_page(arguments))
+            # These are for the page. No route of the API sees them.
+            common |= flags.collections(arguments.collection)
+            given = stack.enter_context(tools.opened(arguments))
+            common |= {"tools": given.sources, "allowed_tools": given.allowed, "may_fetch": arguments.allow_fetch}
             store = None if arguments.no_save else stack.enter_context(Store())
             catalog = stack.enter_context(closing(Catalog(sources)))
             app = create_app(catalog, store=store, hosts=hosts, origins=origins, is_shared=is_shared, **common)
