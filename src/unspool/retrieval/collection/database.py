@@ -81,6 +81,11 @@ def settings(db: sqlite3.Connection) -> dict[str, Any]:
     return {"roots": [], "embedder": None} | found
 
 
+def stored_settings(path: Path) -> dict[str, Any]:
+    with reading(path) as db:
+        return settings(db)
+
+
 def put(db: sqlite3.Connection, **values: Any) -> None:
     db.executemany("REPLACE INTO settings VALUES (?, ?)", [(key, json.dumps(value)) for key, value in values.items()])
 

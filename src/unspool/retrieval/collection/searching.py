@@ -1,9 +1,11 @@
-"""A collection's index in memory. Its texts stay in the file."""
+"""Search a collection, and look its files up. Its index is held in memory, and its texts stay in the file."""
 
 import os
 import sqlite3
+import threading
 from array import array
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -20,18 +22,49 @@ PARAGRAPHS = Weights(2.5, {}, feedback=1.5, section=0.5)
 _AT_ONCE = 4096  # vectors
 
 
-class Snapshot:
+def file_names(path: Path) -> list[str]:
+    with database.reading(path) as db:
+        base = base_of(database.settings(db)["roots"])
+        found = db.execute("SELECT path FROM files WHERE id IN (SELECT file FROM passages) ORDER BY path")
+        return [name_in(base, os.fsdecode(file)) for (file,) in found]
+
+
+def text_of(path: Path, name: str) -> str:
+    """Of one of the `file_names`, as it was indexed. Empty for any other name."""
+    with database.reading(path) as db:
+        file = os.path.normpath(os.path.join(base_of(database.settings(db)["roots"]), name)).encode(errors="replace")
+        found = "SELECT before || text FROM passages JOIN files ON files.id = file WHERE path = ? ORDER BY start"
+        return "".join(text for (text,) in db.execute(found, (file,)))
+
+
+class Searcher:
+    """Searches one file from any thread, and loads its index again when it has been written to."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._snapshot: _Snapshot | None = None
+
+    def hits(self, query: Query, identity: str | None, limit: int) -> list[Hit]:
+        """The query's vector counts only if the file still has the vectors of the embedder with that `identity`."""
+        with database.reading(self._path) as db:
+            now = database.settings(db)
+            with self._lock:
+                if self._snapshot is None or self._snapshot.revision != now.get("revision"):
+                    self._snapshot = None  # so that two are never in memory
+                    self._snapshot = _Snapshot(db)
+                snapshot = self._snapshot
+            query = query if now.get("identity") == identity else query._replace(vector=None)
+            return list(snapshot.hits(db, query, limit))
+
+
+class _Snapshot:
     """The terms and the vectors of one revision."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         settings, index = database.settings(db), PassageIndex()
         self.revision = settings.get("revision")
-        self._base, self._ids, self._files, self._sections = (
-            base_of(settings["roots"]),
-            array("q"),
-            array("q"),
-            array("i"),
-        )
+        self._base = base_of(settings["roots"])
+        self._ids, self._files, self._sections = array("q"), array("q"), array("i")
         last, number = None, -1
         for id, file, section, terms in db.execute("SELECT id, file, section, terms FROM passages ORDER BY id"):
             index.add(terms)

@@ -8,7 +8,7 @@ import json
 import os
 import sqlite3
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from unspool.embedding.models import Embedder
 from unspool.errors import InputError, StorageError
 from unspool.retrieval.collection import database
 from unspool.retrieval.document import Document
+from unspool.retrieval.embedders import EmbedderChoice
 from unspool.retrieval.index import packed_terms, passage_digest, quantized
 from unspool.retrieval.passages import labelled
 from unspool.retrieval.readers import read_found
@@ -30,6 +31,7 @@ PASSAGE_BYTES = 400
 
 _SECONDS_TO_COMMIT = 1.0
 _BATCH = 128
+_MOST_FILES_AT_A_TURN, _MOST_BYTES_AT_A_TURN = 20, 2**20  # that a chat reads by itself
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Changes(NamedTuple):
     notes: list[str]
     """On what the folders hold that cannot be listed."""
     base: str
+
+    @property
+    def num_files(self) -> int:
+        return len(self.stamps) + len(self.gone)
 
 
 def base_of(roots: Sequence[str]) -> str:
@@ -80,6 +86,26 @@ def changes(path: Path) -> Changes:
     return Changes(stamps, [file for file in stored if file not in found], len(found) - len(stamps), notes, base)
 
 
+def catch_up(path: Path, found: Changes, chosen: EmbedderChoice) -> bool:
+    """Store the changes if that is little enough work for a chat's turn. Returns whether it was."""
+    known, size = database.stored_settings(path), sum(int(stamp.partition(" ")[0]) for stamp in found.stamps.values())
+    is_small = found.num_files <= _MOST_FILES_AT_A_TURN and size <= _MOST_BYTES_AT_A_TURN
+    if not (is_small and all(map(os.path.exists, known["roots"]))):  # a folder that is missing may only be unplugged
+        return False
+    store_words(path, found, progress=False)
+    is_whole = known.get("identity") and not known.get("to_embed")  # or the rest might take hours
+    if is_whole and (embedder := chosen.get()) and embedder.identity == known["identity"]:
+        store_vectors(path, embedder, known["embedder"], progress=False)
+    return True
+
+
+def skipped(path: Path, only: Collection[str] | None = None) -> list[str]:
+    """What was not read of the stored files, or of `only` some, and why."""
+    with database.reading(path) as db:
+        found = db.execute("SELECT path, notes FROM files WHERE notes IS NOT NULL ORDER BY path").fetchall()
+    return [note for file, notes in found if only is None or os.fsdecode(file) in only for note in json.loads(notes)]
+
+
 def store_words(path: Path, found: Changes, *, progress: bool) -> None:
     def read() -> Iterator[tuple[str, Sequence[str], list[tuple[Any, ...]]]]:
         for file in _shown(sorted(found.stamps), "Reading", "file", progress):
@@ -100,13 +126,13 @@ def store_words(path: Path, found: Changes, *, progress: bool) -> None:
                 id = db.execute("INSERT INTO files VALUES (NULL, ?, ?, ?)", values).lastrowid
                 db.executemany(f"INSERT INTO passages VALUES (NULL, {id}{', ?' * 9})", rows)
             database.put(db, to_embed=True)
+    _erase(path)
 
 
-def erase(path: Path) -> None:
+def _erase(path: Path) -> None:
     """What is left of the files that were deleted or replaced. Until now, an edited or moved file found its vectors."""
-    with database.reading(path) as db:
-        if not (wanted := database.settings(db).get("to_erase")):
-            return
+    if not (wanted := database.stored_settings(path).get("to_erase")):
+        return
     with database.writing(path) as db:
         db.execute("DELETE FROM vectors WHERE digest NOT IN (SELECT digest FROM passages)")
     database.vacuum(path)
@@ -152,15 +178,10 @@ def _rows(document: Document, name: str) -> Iterator[tuple[Any, ...]]:
     for section in sections(document, PASSAGE_BYTES):
         for start, end in section.ranges:
             text, header = document.text[start:end], section.header_at(start)
-            indexed, place = (
-                labelled(label_of(section.heading, header), text),
-                document.place_of(start, section.heading),
-            )
-            keys = (
-                section.ranges[0][0],
-                passage_digest(indexed),
-                packed_terms(indexed if last else f"{name}\n{indexed}"),
-            )
+            indexed = labelled(label_of(section.heading, header), text)
+            terms = packed_terms(indexed if last else f"{name}\n{indexed}")
+            keys = section.ranges[0][0], passage_digest(indexed), terms
+            place = document.place_of(start, section.heading)
             yield *keys, start, place, section.heading, header, document.text[last:start], text
             last = end
 
