@@ -12,7 +12,7 @@ from tests.server.support import hosted
 from tests.support.fake import fake_model, saying
 from unspool.sampling import Sampler, Temperature, TopK
 from unspool.tuning import compare, tune
-from unspool.tuning.setup import endpoint_key
+from unspool.tuning.evaluation.endpoint import endpoint_key
 
 CASES = [{"prompt": "a"}, {"prompt": "b" * 100}]
 QUICK = {"progress": False, "max_tokens": 2, "samples": 1, "metric": "non-repetition"}

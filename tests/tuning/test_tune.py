@@ -20,7 +20,7 @@ from unspool.sampling import Sampler, Stage, param
 from unspool.sampling.stage import STAGES
 from unspool.tuning import tune
 from unspool.tuning.cases import read_cases
-from unspool.tuning.evaluation import generators
+from unspool.tuning.evaluation.endpoint import EndpointGenerator
 from unspool.tuning.intervals import bootstrap
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:It takes 8 held-out cases")]
@@ -243,7 +243,7 @@ def test_an_endpoint(tmp_path, no_report):
 
 
 def test_an_endpoint_is_retried_and_then_given_up(tmp_path, monkeypatch, no_report):
-    monkeypatch.setattr(generators.EndpointGenerator, "FIRST_PAUSE", 0.001)
+    monkeypatch.setattr(EndpointGenerator, "FIRST_PAUSE", 0.001)
     troubles = [503, 429, "hang"]
 
     class Flaky(BaseHTTPRequestHandler):

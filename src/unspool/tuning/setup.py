@@ -1,14 +1,12 @@
 """What `tune` and `compare` share: their common options, and the way from their keywords to an `EvalConfig`."""
 
-import ipaddress
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
@@ -22,6 +20,7 @@ from unspool.frontend.request import options as request_options
 from unspool.sampling import Sampler
 from unspool.sampling.stage import stage_options
 from unspool.tuning.cases import Case
+from unspool.tuning.evaluation.endpoint import endpoint_key
 from unspool.tuning.evaluation.generators import EvalConfig
 from unspool.tuning.metrics.scorer import Metric, checked_scoring
 
@@ -88,18 +87,6 @@ def eval_config(
     scoring = checked_scoring(metrics, cases, own.language, **{name: getattr(own, name) for name in _SCORING})
     key = endpoint_key(own.endpoint) if own.endpoint else None
     return EvalConfig(cases, scoring, model, settings, options, own.endpoint, key, own.timeout, own.enforce_schema)
-
-
-def endpoint_key(url: str) -> str | None:
-    """UNSPOOL_API_KEY opens this machine's own server, so it is never sent to another machine."""
-    is_here = False
-    with suppress(ValueError):
-        host = urlsplit(url).hostname or ""
-        is_here = "\\" not in url and (host == "localhost" or ipaddress.ip_address(host).is_loopback)
-    key = os.environ.get("UNSPOOL_ENDPOINT_KEY") or (os.environ.get("UNSPOOL_API_KEY", "") if is_here else "")
-    if not ((key := key.strip()).isascii() and key.isprintable()):
-        raise OptionError("The endpoint's key has a character that a header cannot hold. Check UNSPOOL_ENDPOINT_KEY.")
-    return key or None
 
 
 def listed(given: Any) -> list[Any]:

@@ -13,7 +13,8 @@ from unspool.errors import InputError, ModelClosed
 from unspool.sampling import Sampler
 from unspool.tuning.cases import Output
 from unspool.tuning.evaluation.divergence import Divergence, divergence
-from unspool.tuning.evaluation.generators import CaseRequest, EndpointGenerator, EvalConfig, Footprint, LocalGenerator
+from unspool.tuning.evaluation.endpoint import EndpointGenerator
+from unspool.tuning.evaluation.generators import CaseRequest, EvalConfig, Footprint, LocalGenerator
 from unspool.tuning.intervals import Unit, by_case
 from unspool.tuning.metrics import measures
 from unspool.tuning.metrics.scorer import MetricFailed, Scorer
