@@ -39,7 +39,7 @@ INLINE float quantize(const float* x, float limit, Ints (&codes)[BLOCK / LANES])
 // Without WIDE_BYTE_SUMS, |code - ZERO| may be at most 16 * PARTS.
 template <int ZERO_CODE, int PARTS, bool HAS_OFFSET>
 struct Int8 {
-    static constexpr int ZERO = ZERO_CODE, GROUP = REGISTERS == 16 ? 4 : 8;
+    static constexpr int ZERO = ZERO_CODE, GROUP = REGISTERS == 16 ? 4 : 6;
     struct Input {
         int32_t codes[8];
         int32_t starts[PARTS];  // -ZERO times the sum of the part's codes
@@ -117,7 +117,7 @@ struct Int8 {
 // What the two arithmetics in 16 bits share. `pair(j)` of the weights goes with `codes[j]` of the activations.
 template <int PARTS>
 struct Pairs {
-    static constexpr int GROUP = REGISTERS == 16 ? 4 : 8;
+    static constexpr int GROUP = REGISTERS == 16 ? 4 : 6;
     struct Input {
         int32_t codes[16];
         float scale;

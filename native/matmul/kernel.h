@@ -1,10 +1,15 @@
 // The product of some rows of weights with some tokens, for each weight format.
 #pragma once
 
+#include <algorithm>
+
 #include "ggml_abi.h"
 #include "simd/simd.h"
 
 namespace unspool {
+
+// Rows in a register tile. A product should have no more parts than tiles.
+constexpr int PANEL_ROWS = 2 * LANES;
 
 struct Product {
     const char* weights;  // row 0
@@ -12,14 +17,29 @@ struct Product {
     int64_t rows;
     int part, parts;  // the share of the rows to compute. Consecutive parts are consecutive in memory.
     int blocks;       // of 32 weights, in a row
-    int tokens;
-    const char* inputs;     // converted activations: [group of tokens][block][token in the group]
-    float* const* outputs;  // for each token, where row 0 goes
+    int tokens = 0;
+    const char* inputs = nullptr;     // converted activations: [group of tokens][block][token in the group]
+    float* const* outputs = nullptr;  // for each token, where row 0 goes
+    const char* next = nullptr;       // the weights that this thread will read afterwards, if not the next part's
+
+    int64_t first_row(int64_t of_part) const {
+        return std::min(rows, divide_up(rows, PANEL_ROWS) * of_part / parts * PANEL_ROWS);
+    }
+    // What to prefetch while the rows before `row` are computed, in a part that ends at `end`.
+    uintptr_t after(int64_t row, int64_t end) const {
+        return row >= end && next ? uintptr_t(next) : uintptr_t(weights) + row * stride;
+    }
 };
 
+// How weights are best read. A core of Intel's is quickest on many streams that are prefetched into its L2 cache, and
+// one of AMD's on a single stream into its L1. The results are the same.
+#if defined(__x86_64__)
+inline bool reads_many_streams = (__builtin_cpu_init(), !__builtin_cpu_is("amd"));
+#else
+inline bool reads_many_streams = true;
+#endif
+
 struct Kernel {
-    // Rows in a register tile. There should be no more parts than tiles.
-    static constexpr int PANEL_ROWS = 2 * LANES;
     static constexpr size_t PANEL_BYTES = 20 << 10;  // unpacked weights, which must stay in the L1 cache
 
     int group;           // tokens in a register tile
@@ -40,9 +60,8 @@ constexpr int Q8_0 = 8, PRECISE_Q8_0 = 63;
 // Likewise, for the same format on the CPU's own instruction.
 constexpr int BF16 = 30, NATIVE_BF16 = 62;
 
-// The grids of the IQ2 and IQ3 formats, by the type's number. Python reads them out of ggml. An entry has a nibble for
-// each of four weights, in the order 0, 2, 1, 3, with the rank of its magnitude. For IQ2, the top two bits of each
-// nibble are for the weight that lies four further on.
+// The grids of the IQ2 and IQ3 formats, by the type's number. Python reads them out of ggml. An entry has the rank of
+// each weight's magnitude: a nibble each for IQ3, and for IQ2 two bits each, in the order 0, 1, 4, 5, 2, 3, 6, 7.
 alignas(CACHE_LINE) inline uint16_t grids[23][1024 + 32];
 
 }  // namespace unspool

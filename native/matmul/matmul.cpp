@@ -19,21 +19,14 @@ int pass_length(const Kernel& kernel, int blocks, int64_t tokens) {
 
 // Part `part` of `parts` of a matrix's rows, without any tokens yet.
 Product rows_of(const Tensor* weights, int64_t matrix, int64_t part, int64_t parts) {
-    return {weights->row<char>(0, matrix),
-            weights->nb[1],
-            weights->ne[1],
-            int(part),
-            int(parts),
-            int(weights->ne[0] / BLOCK),
-            0,
-            nullptr,
-            nullptr};
+    int blocks = int(weights->ne[0] / BLOCK);
+    return {weights->row<char>(0, matrix), weights->nb[1], weights->ne[1], int(part), int(parts), blocks};
 }
 
 int64_t parts_for(const Plan& plan, const Tensor* weights, int64_t tokens) {
     int64_t work = weights->ne[0] * weights->ne[1] * divide_up(tokens, 4);
     int64_t enough = std::max(work / WEIGHTS_IN_TASK, std::min<int64_t>(work / LEAST_WEIGHTS_IN_TASK, plan.threads));
-    return plan.tasks_for(divide_up(weights->ne[1], Kernel::PANEL_ROWS), enough);
+    return plan.tasks_for(divide_up(weights->ne[1], PANEL_ROWS), enough);
 }
 
 }  // namespace
@@ -50,6 +43,33 @@ const Kernel* Matmul::kernel_for(const Tensor* node) const {
     }
 #endif
     return kernels[is_precise && weights->type_number == Q8_0 ? PRECISE_Q8_0 : uint8_t(weights->type_number)];
+}
+
+const Matmul::Planned& Matmul::add_planned(const Tensor* node, int64_t parts, int threads) {
+    Planned* before = planned_.empty() ? nullptr : &planned_.back();
+    Planned& added = planned_.emplace_back(Planned{node, parts, std::min<int64_t>(parts, threads)});
+    if (before) before->next = &added;
+    return added;
+}
+
+// Where a thread's share of one of its matrices begins. Null if it has none.
+const char* Matmul::Planned::start(int64_t matrix, int64_t thread) const {
+    if (thread >= owners) return nullptr;
+    Product product = rows_of(node->src[0], matrix, 0, parts);
+    return product.weights + product.first_row(parts * thread / owners) * product.stride;
+}
+
+// Memory would stand idle while a product's first rows are awaited, so the product before it asks for them. Which
+// experts come next is known only between products that have the same routing.
+const char* Matmul::after(const Planned& product, size_t expert, int64_t part) const {
+    int64_t thread = part * product.owners / product.parts;
+    if (part + 1 < product.parts * (thread + 1) / product.owners) return nullptr;
+    bool has_experts = product.node->op() == Op::Experts;
+    if (has_experts && expert + 1 < experts_.size()) return product.start(experts_[expert + 1].number, thread);
+    const Planned* next = product.next;
+    if (!next || next->node->op() != Op::Experts) return next ? next->start(0, thread) : nullptr;
+    return has_experts && next->node->src[2] == product.node->src[2] ? next->start(experts_[0].number, thread)
+                                                                     : nullptr;
 }
 
 void Matmul::notice(const Tensor* node) {
@@ -70,12 +90,14 @@ bool Matmul::plan_dense(Plan& plan, const Tensor* node) {
                       [=](int64_t t) { kernel->convert(x->flat_row(t), blocks, t, inputs_.data()); });
     }
     int64_t parts = parts_for(plan, weights, pass);
+    const Planned* planned = &add_planned(node, parts, plan.threads);
     plan.add(divide_up(tokens, pass) * parts, [=](int task, char* scratch) {
         int64_t first = task / parts * pass;
         float* outputs[2 * LONGEST_PASS];
         Product product = rows_of(weights, 0, task % parts, parts);
         product.tokens = int(std::min<int64_t>(pass, tokens - first));
         product.inputs = inputs_.data() + first * token_bytes, product.outputs = outputs;
+        if (tokens <= pass) product.next = after(*planned, 0, task);
         for (int t = 0; t < product.tokens; t++) outputs[t] = node->flat_row(first + t);
         kernel->multiply(product, scratch);
     });
@@ -107,12 +129,14 @@ bool Matmul::plan_experts(Plan& plan, const Tensor* node) {
     // expert are consecutive tasks, so that each goes on with what the last has prefetched.
     int64_t parts = std::min<int64_t>(parts_for(plan, weights, 1), 4 * plan.threads);
     int64_t in_a_row = parts % plan.threads ? 1 : parts / plan.threads;
+    const Planned* planned = &add_planned(node, parts, plan.threads);
     plan.add(parts * most_experts, [=](int task, char* scratch) {
         size_t index = task / in_a_row % most_experts;
         if (index >= experts_.size()) return;
         const Expert& expert = experts_[index];
         int64_t part = task / in_a_row / most_experts * in_a_row + task % in_a_row;
         Product product = rows_of(weights, expert.number, part, parts);
+        product.next = after(*planned, index, part);
         for (int first = 0, pass = pass_length(*kernel, blocks, expert.tokens); first < expert.tokens; first += pass) {
             product.tokens = std::min(pass, expert.tokens - first);
             product.inputs = inputs_.data() + (expert.first_slot + first) * token_bytes;

@@ -11,7 +11,7 @@ namespace unspool {
 
 // A tile is VECTORS * LANES rows by a group of tokens. Its sums, a vector of weights for each part of its rows, and a
 // broadcast activation all stay in registers.
-constexpr int ROWS = Kernel::PANEL_ROWS, VECTORS = ROWS / LANES;
+constexpr int ROWS = PANEL_ROWS, VECTORS = ROWS / LANES;
 constexpr size_t PANEL_BYTES = Kernel::PANEL_BYTES;
 constexpr int FEW = 4;             // tokens, up to which weights are used as they are unpacked
 constexpr int STREAM_LEAD = 2048;  // bytes that prefetching runs ahead of a stream
@@ -22,11 +22,15 @@ class Prefetcher {
   public:
     Prefetcher(uintptr_t from, size_t bytes, size_t ticks) : at_(from), step_(divide_up(bytes, ticks)) {}
     INLINE void tick() {
-        for (size_t offset = 0; offset < step_; offset += CACHE_LINE) prefetch_far(at_ + offset);
+        fetch(at_);
+        if (__builtin_expect(step_ > CACHE_LINE, 0)) {
+            for (size_t offset = CACHE_LINE; offset < step_; offset += CACHE_LINE) fetch(at_ + offset);
+        }
         at_ += step_;
     }
 
   private:
+    static INLINE void fetch(uintptr_t address) { reads_many_streams ? prefetch_far(address) : prefetch(address); }
     uintptr_t at_;
     size_t step_;
 };
@@ -39,33 +43,39 @@ void convert(const float* activations, int blocks, int64_t slot, char* inputs) {
 }
 
 // Decoding is bound by memory: each weight goes from there through registers, once. Lane i takes the row that is
-// i * `apart` after `first`. Far apart, the lanes are long separate streams, which memory serves faster than one.
+// i * `apart` after `row`. Adjacent rows prefetch as many bytes from `ahead` on, and distant ones their own streams.
 template <class Format, int T>
-void multiply_few(const Product& p, int64_t first, int64_t end, int64_t apart) {
+OUTLINED void multiply_few(const Product& p, int64_t row, int64_t apart, uintptr_t ahead) {
     using Arithmetic = typename Format::Arithmetic;
-    int units = p.blocks * BLOCK / Format::WEIGHTS;
+    constexpr int BLOCKS = Format::WEIGHTS / BLOCK, SHARE = divide_up(LANES, BLOCKS);
+    constexpr int STEP = LANES * Format::BYTES / BLOCKS;
     size_t stride = apart * p.stride;
-    for (int64_t row = first; row < end; row++) {
-        const char* at = p.weights + row * p.stride;
-        auto* x = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
-        Floats sums[T][1] = {};
-        for (int unit = 0; unit < units; unit++, at += Format::BYTES) {
-            Rows rows(at, stride);
-            int block = 0;
-            Format::unpack(rows, [&](const auto& w) INLINED {
-                // Each block asks for the next unit of its share of the lanes.
-                constexpr int BLOCKS = Format::WEIGHTS / BLOCK, SHARE = divide_up(LANES, BLOCKS);
+    const char* at = p.weights + row * p.stride;
+    auto* x = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
+    Floats sums[T][1] = {};
+    for (int units = p.blocks / BLOCKS; units > 0; units--, at += Format::BYTES) {
+        Rows rows(at, stride);
+        int block = 0;
+        Format::unpack(rows, [&](const auto& w) INLINED {
+            if (apart == 1) {
+                UNROLL for (int offset = 0; offset < STEP; offset += CACHE_LINE) prefetch(ahead + offset);
+                ahead += STEP;
+            } else {  // each block asks for a later unit of its share of the lanes
                 UNROLL for (int i = 0; i < SHARE; i++) {
+                    uintptr_t lane = uintptr_t(BLOCKS == 1 ? rows[i] : at + (block * SHARE + i) % LANES * stride);
                     UNROLL for (int offset = 0; offset < Format::BYTES; offset += CACHE_LINE) {
-                        prefetch_far(uintptr_t(BLOCKS == 1 ? rows[i] : at + (block * SHARE + i) % LANES * stride) +
-                                     STREAM_LEAD + offset);
+                        prefetch_far(lane + STREAM_LEAD + offset);
                     }
                 }
-                Arithmetic::template multiply<1, T>(&w, x, sums);
-                x += Arithmetic::GROUP, block++;
-            });
-        }
-        UNROLL for (int t = 0; t < T; t++) {
+            }
+            Arithmetic::template multiply<1, T>(&w, x, sums);
+            x += Arithmetic::GROUP, block++;
+        });
+    }
+    UNROLL for (int t = 0; t < T; t++) {
+        if (apart == 1) {
+            store(p.outputs[t] + row, sums[t][0]);
+        } else {
             UNROLL for (int i = 0; i < LANES; i++) p.outputs[t][row + i * apart] = sums[t][0][i];
         }
     }
@@ -75,16 +85,19 @@ template <class Arithmetic, int T>
 OUTLINED void tile(const typename Arithmetic::Stored* __restrict panel, const typename Arithmetic::Input* __restrict x,
                    int blocks, Floats (*__restrict sums)[VECTORS], Prefetcher& shared) {
     Prefetcher ahead = shared;
+    Floats held[T][VECTORS];
+    UNROLL for (int t = 0; t < T; t++) { UNROLL for (int v = 0; v < VECTORS; v++) held[t][v] = sums[t][v]; }
     for (int b = 0; b < blocks; b++) {
         ahead.tick();
-        Arithmetic::template multiply<VECTORS, T>(panel + b * VECTORS, x + b * Arithmetic::GROUP, sums);
+        Arithmetic::template multiply<VECTORS, T>(panel + b * VECTORS, x + b * Arithmetic::GROUP, held);
     }
+    UNROLL for (int t = 0; t < T; t++) { UNROLL for (int v = 0; v < VECTORS; v++) sums[t][v] = held[t][v]; }
     shared = ahead;
 }
 
 // Prefill is bound by arithmetic: a stretch of the rows is unpacked into a panel once, and serves every token.
 template <class Format>
-void multiply_many(const Product& p, const char* weights, Floats (*sums)[VECTORS], char* scratch) {
+void multiply_many(const Product& p, const char* weights, uintptr_t next, Floats (*sums)[VECTORS], char* scratch) {
     using Arithmetic = typename Format::Arithmetic;
     using Stored = typename Arithmetic::Stored;
     constexpr int GROUP = Arithmetic::GROUP, UNIT = Format::WEIGHTS / BLOCK;
@@ -93,7 +106,7 @@ void multiply_many(const Product& p, const char* weights, Floats (*sums)[VECTORS
     auto* panel = reinterpret_cast<Stored*>(scratch);
     auto* inputs = reinterpret_cast<const typename Arithmetic::Input*>(p.inputs);
     size_t ticks = size_t(p.blocks) * (VECTORS + divide_up(p.tokens, GROUP));
-    Prefetcher ahead(uintptr_t(weights) + ROWS * p.stride, ROWS * p.stride, ticks);
+    Prefetcher ahead(next, ROWS * p.stride, ticks);
     std::memset(sums, 0, p.tokens * sizeof *sums);
     int stretch = round_up(divide_up(p.blocks, divide_up(p.blocks, MOST)), UNIT);
     for (int first = 0; first < p.blocks; first += stretch) {
@@ -128,7 +141,7 @@ void multiply_tiles(const Product& p, int64_t first, int64_t end, char* scratch)
             size_t row_bytes = size_t(p.blocks) * BLOCK / Format::WEIGHTS * Format::BYTES;
             weights = static_cast<char*>(std::memcpy(padded, weights, (rows - 1) * p.stride + row_bytes));
         }
-        multiply_many<Format>(p, weights, sums, scratch);
+        multiply_many<Format>(p, weights, p.after(row + ROWS, end), sums, scratch);
         for (int t = 0; t < p.tokens; t++) {
             if (rows == ROWS) {
                 UNROLL for (int v = 0; v < VECTORS; v++) store(p.outputs[t] + row + v * LANES, sums[t][v]);
@@ -141,20 +154,22 @@ void multiply_tiles(const Product& p, int64_t first, int64_t end, char* scratch)
 
 template <class Format>
 void multiply(const Product& p, char* scratch) {
-    if (p.tokens > FEW) {
-        auto edge = [&](int part) { return std::min(p.rows, divide_up(p.rows, ROWS) * part / p.parts * ROWS); };
-        return multiply_tiles<Format>(p, edge(p.part), edge(p.part + 1), scratch);
-    }
-    // Streams a multiple of 4 KiB apart would all compete for one set of the L1 cache.
-    int64_t apart = p.rows / LANES;
-    if (apart > 1 && apart * p.stride % 2048 == 0) apart--;
-    with_constant<FEW>(p.tokens, [&](auto count) {
-        multiply_few<Format, count>(p, apart * p.part / p.parts, apart * (p.part + 1) / p.parts, apart);
+    int64_t row = p.first_row(p.part), end = p.first_row(p.part + 1);
+    auto few = [&](int64_t first, int64_t apart) {
+        with_constant<FEW>(p.tokens, [&](auto count) INLINED {
+            multiply_few<Format, count>(p, first, apart, p.after(first + LANES, end));
+        });
+    };
+    if (p.tokens <= FEW && reads_many_streams) {
+        // Streams a multiple of 4 KiB apart would all compete for one set of the L1 cache.
+        int64_t apart = p.rows / LANES;
+        if (apart > 1 && apart * p.stride % 2048 == 0) apart--;
+        for (row = apart * p.part / p.parts; row < apart * (p.part + 1) / p.parts; row++) few(row, apart);
         if (p.part + 1 < p.parts) return;
-        int64_t left = apart * LANES;
-        if (p.rows - left >= LANES) multiply_few<Format, count>(p, left, left + 1, 1), left += LANES;
-        multiply_tiles<Format>(p, left, p.rows, scratch);
-    });
+        row = apart * LANES;
+    }
+    for (; p.tokens <= FEW && row + LANES <= end; row += LANES) few(row, 1);
+    multiply_tiles<Format>(p, row, end, scratch);
 }
 
 template <class Format, class Arithmetic = typename Format::Arithmetic>

@@ -57,6 +57,7 @@ int main() {
         tensor.data = tensor.view_src ? tensor.view_src->data + tensor.view_offset : own.data();
     }
 
+    reads_many_streams = !reads_many_streams;  // the installed build tests this CPU's own way
     Session session;
     session.matmul.is_precise = read_number();
     for (uint64_t left = read_number(); left; left--) {

@@ -5,18 +5,20 @@
 
 namespace unspool {
 
-// A block from its eight indices, with a ninth bit for each in `top` if BITS is 1.
-template <int NUMBER, int BITS, class Arithmetic>
-INLINE auto iq3_block(const std::array<int, 8>& levels, const Ints* indices, Ints top, Ints signs, Floats scale) {
+// A block from its eight indices, with a ninth bit for each in `top` if BITS is 1. `signs` gives those of the first or
+// the last 16 weights.
+template <int NUMBER, int BITS, class Arithmetic, class Signs>
+INLINE auto iq3_block(const std::array<int, 8>& levels, const Ints* indices, Ints top, Signs signs, Floats scale) {
     typename Arithmetic::Weights w;
     w.scales[0] = scale;
-    UNROLL for (int word = 0; word < 2; word++) {
-        Ints entries[2];
-        pick_four<NUMBER, BITS>(indices[word], shift_right(top, 4 * word), entries);
-        UNROLL for (int i = 0; i < 4; i++) {
-            Ints ranks = byte_bits(nibbles_of(entries[i % 2], i / 2), 0, 7);
-            w.codes[4 * word + i] = signed_codes<Arithmetic>(levels, ranks, signs, 4 * word + i);
+    UNROLL for (int last = 0; last < 2; last++) {
+        Ints entries[2];  // for indices 0 and 2 of the four, and for 1 and 3
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+            Ints two = shift_right(indices[last], 8 * odd) & 0x00FF00FF;
+            entries[odd] = grid_entries<NUMBER, BITS>(two, top, 4 * last + odd, 4 * last + odd + 2);
         }
+        auto ranks = [&](int j) INLINED { return shift_right(entries[j / 2], j % 2 * 4); };
+        signed_codes<Arithmetic>(levels, ranks, signs(last), w.codes + 4 * last);
     }
     return w;
 }
@@ -24,7 +26,7 @@ INLINE auto iq3_block(const std::array<int, 8>& levels, const Ints* indices, Int
 // IQ3_XXS goes on with a word for each block: four times seven signs, and a scale.
 template <>
 struct Format<18> {
-    using Arithmetic = AnyByte<1>;
+    using Arithmetic = InGridOrder<AnyByte<1>>;
     static constexpr int WEIGHTS = 256, BYTES = 98;
     template <class Use>
     static INLINE void unpack(Rows rows, Use use) {
@@ -33,8 +35,9 @@ struct Format<18> {
         rows.words(2, indices), rows.words(66, rest);
         for (int block = 0; block < 8; block++) {
             Floats scale = (field(rest[block], 28, 15) + 0.5f) * factor;
-            use(iq3_block<18, 0, Arithmetic>({4, 12, 20, 28, 36, 44, 52, 62}, indices + 2 * block, Ints{},
-                                             signs_in_fields(rest[block]), scale));
+            auto signs = [&](int last) INLINED { return signs_in_fields(rest[block], last); };
+            use(iq3_block<18, 0, Arithmetic>({4, 12, 20, 28, 36, 44, 52, 62}, indices + 2 * block, Ints{}, signs,
+                                             scale));
         }
     }
 };
@@ -42,7 +45,7 @@ struct Format<18> {
 // IQ3_S goes on with each index's ninth bit, each weight's sign, and a nibble for each block's scale.
 template <>
 struct Format<21> {
-    using Arithmetic = std::conditional_t<WIDE_BYTE_SUMS, AnyByte<1>, Int8<16, 1, false>>;
+    using Arithmetic = InGridOrder<std::conditional_t<WIDE_BYTE_SUMS, AnyByte<1>, Int8<16, 1, false>>>;
     static constexpr int WEIGHTS = 256, BYTES = 110;
     template <class Use>
     static INLINE void unpack(Rows rows, Use use) {
@@ -51,8 +54,9 @@ struct Format<21> {
         rows.words(2, indices), rows.words(66, top), rows.words(74, signs);
         for (int block = 0; block < 8; block++) {
             Floats scale = (field(scales, 4 * block, 15) + 0.5f) * factor;
+            auto own = [&](int last) INLINED { return two_bytes(signs[block], last); };
             use(iq3_block<21, 1, Arithmetic>({1, 3, 5, 7, 9, 11, 13, 15}, indices + 2 * block,
-                                             shift_right(top[block / 4], block % 4 * 8), signs[block], scale));
+                                             shift_right(top[block / 4], block % 4 * 8), own, scale));
         }
     }
 };

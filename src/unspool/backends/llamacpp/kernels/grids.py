@@ -25,7 +25,7 @@ GRIDS = {
     "iq3_s": _Grid(512, 4, 66),
 }
 _UNIT = 256  # weights
-_SHIFTS = np.array([0, 8, 4, 12, 2, 10, 6, 14])  # of each weight's rank in an entry; see native/matmul/kernel.h
+_SHIFTS = {4: [0, 4, 8, 12], 8: [0, 2, 8, 10, 4, 6, 12, 14]}  # of each rank in an entry; see native/matmul/kernel.h
 
 
 def install(library: ctypes.PyDLL) -> None:
@@ -38,5 +38,5 @@ def install(library: ctypes.PyDLL) -> None:
         ggml.call(f"dequantize_row_{name}", None, units.ctypes, weights.ctypes, weights.size)
         magnitudes = weights[:, :width]
         ranks = np.searchsorted(sorted(set(magnitudes.ravel().tolist())), magnitudes)
-        entries = (ranks << _SHIFTS[:width]).sum(axis=1).astype(np.uint16)
+        entries = (ranks << np.array(_SHIFTS[width])).sum(axis=1).astype(np.uint16)
         ctypes.memmove(library.unspool_grid(ggml.TYPES[name]), entries.ctypes.data, entries.nbytes)
