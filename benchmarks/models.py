@@ -66,9 +66,14 @@ def shallow(setup):
             def together(side, round):
                 return peers.at_once(side, [random_tokens(4, 2, round, one) for one in range(streams)], count // 2)
 
-            race = Race(own, stream, ours, servers)
-            reading = _bytes_a_token(own.path, shapes.SHAPES[name].keys) * count / race.our_seconds / 1e9
-            share = reading / hardware(setup.threads)[1]
+            def beside_memory(side, round):
+                taken = stream(side, round)
+                if side is ours:
+                    shares.append(reading / taken / hardware(setup.threads)[1])
+                return taken
+
+            reading, shares = _bytes_a_token(own.path, shapes.SHAPES[name].keys) * count / 1e9, []
+            race, share = Race(own, beside_memory, ours, servers), np.median(shares)
             yield race.rates(
                 f"{name}: one stream, at {share:.0%} of memory bandwidth", count, None if share >= 0.9 else 1.4
             )

@@ -17,15 +17,21 @@ from unspool.backends.llamacpp.kernels.ggml import TYPES, Graph
 
 
 @cache
-def hardware(threads):
-    """The peak of the CPU's instruction for 8-bit products in GOP/s, and its memory bandwidth in GB/s."""
+def _limits():
+    """The compiled limits.cpp, and the folder that must be kept for it."""
     here, build = Path(__file__).parent, f"-DUNSPOOL_{extension.load().instruction_set.upper()}"
-    with TemporaryDirectory() as folder:
-        options = ["-std=c++17", "-O2", "-march=native", "-pthread", build, "-I", here.parent / "native"]
-        subprocess.run(["c++", *options, here / "limits.cpp", "-o", program := Path(folder, "limits")], check=True)
-        return tuple(
-            map(float, subprocess.run([program, str(threads)], capture_output=True, check=True).stdout.split())
-        )
+    options, folder = ["-std=c++17", "-O2", "-march=native", "-pthread", build], TemporaryDirectory()
+    program = Path(folder.name, "limits")
+    subprocess.run(["c++", *options, "-I", here.parent / "native", here / "limits.cpp", "-o", program], check=True)
+    return program, folder
+
+
+def hardware(threads):
+    """The peak of the CPU's instruction for 8-bit products in GOP/s, and its memory bandwidth in GB/s.
+
+    Measure them next to what they are compared with: on a shared machine, bandwidth changes by half within a minute.
+    """
+    return tuple(map(float, subprocess.check_output([_limits()[0], str(threads)]).split()))
 
 
 def _time(session, kind, rows, depth, tokens, threads):
@@ -42,7 +48,7 @@ def _time(session, kind, rows, depth, tokens, threads):
 
 def formats(setup):
     chosen = kernels.choose("auto", on_gpu=False)
-    session, (peak, bandwidth) = chosen.new_session(), hardware(setup.threads)
+    session = chosen.new_session()
     depth, rows, tokens = setup.size((4096, 2048 * setup.threads, 256), (256, 64, 8))
     for kind in (name for name, number in TYPES.items() if chosen.ours.library.unspool_covers_weights(number)):
         products = 2e-9 * rows * depth * tokens / _time(session, kind, rows, depth, tokens, setup.threads)[0]
@@ -50,6 +56,7 @@ def formats(setup):
         far_beyond_caches = setup.size(2**28 * weights // width // depth, rows)
         taken, size = _time(session, kind, far_beyond_caches, depth, 1, setup.threads)
         reading = size / taken / 1e9
+        peak, bandwidth = hardware(setup.threads)
         limits = f"the hardware: {peak:.0f} GOP/s; {bandwidth:.1f} GB/s"
         result = f"{products / peak:.0%}; {reading / bandwidth:.0%}"
         yield row(f"{kind.upper()}: {tokens} tokens; one", f"{products:.0f} GOP/s; {reading:.1f} GB/s", limits, result)

@@ -21,10 +21,6 @@ class Race:
             best = np.min(list(usual.values()), axis=0)
             self._peers = {name: peers[name] for name, times in usual.items() if (times <= best * _STILL_IN).any()}
 
-    @property
-    def our_seconds(self):
-        return float(np.median(self._times[self._ours]))
-
     def rates(self, workload, tokens, target, *, part=0):
         return self._row(
             workload,
