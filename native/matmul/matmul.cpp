@@ -14,6 +14,8 @@ constexpr int64_t LEAST_WEIGHTS_IN_TASK = 16 << 10, WEIGHTS_IN_TASK = 80 << 10;
 
 int pass_length(const Kernel& kernel, int blocks, int64_t tokens) {
     int64_t fit = std::clamp<int64_t>(PASS_BYTES / (kernel.input_bytes * blocks), SHORTEST_PASS, LONGEST_PASS);
+    // These weights cost more to read again than activations do to fetch from the L3 cache.
+    if (&kernel == kernels[NATIVE_BF16] || &kernel == kernels[BF16]) fit = LONGEST_PASS;
     return int(round_up(divide_up(tokens, divide_up(tokens, fit)), kernel.group));
 }
 

@@ -44,7 +44,7 @@ void convert(const float* activations, int blocks, int64_t slot, char* inputs) {
 
 // Decoding is bound by memory: each weight goes from there through registers, once. Lane i takes the row that is
 // i * `apart` after `row`. Adjacent rows prefetch as many bytes from `ahead` on, and distant ones their own streams.
-template <class Format, int T>
+template <class Format, int T, bool ADJACENT>
 OUTLINED void multiply_few(const Product& p, int64_t row, int64_t apart, uintptr_t ahead) {
     using Arithmetic = typename Format::Arithmetic;
     constexpr int BLOCKS = Format::WEIGHTS / BLOCK, SHARE = divide_up(LANES, BLOCKS);
@@ -57,7 +57,7 @@ OUTLINED void multiply_few(const Product& p, int64_t row, int64_t apart, uintptr
         Rows rows(at, stride);
         int block = 0;
         Format::unpack(rows, [&](const auto& w) INLINED {
-            if (apart == 1) {
+            if constexpr (ADJACENT) {
                 UNROLL for (int offset = 0; offset < STEP; offset += CACHE_LINE) prefetch(ahead + offset);
                 ahead += STEP;
             } else {  // each block asks for a later unit of its share of the lanes
@@ -73,7 +73,7 @@ OUTLINED void multiply_few(const Product& p, int64_t row, int64_t apart, uintptr
         });
     }
     UNROLL for (int t = 0; t < T; t++) {
-        if (apart == 1) {
+        if constexpr (ADJACENT) {
             store(p.outputs[t] + row, sums[t][0]);
         } else {
             UNROLL for (int i = 0; i < LANES; i++) p.outputs[t][row + i * apart] = sums[t][0][i];
@@ -157,7 +157,8 @@ void multiply(const Product& p, char* scratch) {
     int64_t row = p.first_row(p.part), end = p.first_row(p.part + 1);
     auto few = [&](int64_t first, int64_t apart) {
         with_constant<FEW>(p.tokens, [&](auto count) INLINED {
-            multiply_few<Format, count>(p, first, apart, p.after(first + LANES, end));
+            apart == 1 ? multiply_few<Format, count, true>(p, first, 1, p.after(first + LANES, end))
+                       : multiply_few<Format, count, false>(p, first, apart, 0);
         });
     };
     if (p.tokens <= FEW && reads_many_streams) {
