@@ -89,6 +89,15 @@ class Draw {
 
 float floor_of(const Row& row, float best) { return row.min_p > 0 ? float(best + std::log(row.min_p)) : -INFINITY; }
 
+// A bit for each of a word's logits that is above `bar`, or NaN.
+INLINE uint64_t not_at_most(const float* logits, float bar) {
+    Unsigned lane_bits, halves[2] = {};
+    UNROLL for (int lane = 0; lane < LANES; lane++) lane_bits[lane] = 1u << lane;
+    UNROLL for (int i = 0; i < WORD; i += LANES) halves[i / 32] |= ~(Unsigned)(load(logits + i) <= bar) & lane_bits
+                                                                                                              << i % 32;
+    return sum_of(halves[0]) | uint64_t(sum_of(halves[1])) << 32;
+}
+
 // One thread's working memory.
 class Sampler {
   public:
@@ -184,7 +193,9 @@ class Sampler {
                 UNROLL for (int i = 0; i < WORD; i += LANES) beaten &= load(logits + i) <= bar;
                 if (max_of(beaten) < 0) continue;
             }
-            for (int i = 0; i < count; i++) {
+            for (uint64_t left = count == WORD ? not_at_most(logits, floor) : (1ull << count) - 1; left;
+                 left &= left - 1) {
+                int i = __builtin_ctzll(left);
                 if (logits[i] <= floor) continue;
                 if (!(logits[i] < INFINITY)) return false;
                 if (allowed >> i & 1) kept_.push_back({logits[i], first + i});

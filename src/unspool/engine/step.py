@@ -4,7 +4,8 @@ Sequences are named by the backend's numbers. The operations come first, in orde
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 from unspool.backends.base import Chunk, Logits
@@ -93,24 +94,22 @@ class Work(NamedTuple):
     draft: DraftRequest | None = None
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """All that the backend is to do next."""
 
     operations: Sequence[Operation] = ()
     work: Sequence[Work] = ()
-    probes: Mapping[int, range] = field(default_factory=dict)
+    probes: Mapping[int, range] = MappingProxyType({})
     """By sequence, lengths. Afterwards the runner finds the shortest of them that it could be truncated to."""
 
     @property
     def starts_at_once(self) -> bool:
         """Whether nothing slow comes before the forward pass."""
-        is_light = all(isinstance(operation, Truncate) for operation in self.operations)
+        is_light = not self.operations or all(isinstance(operation, Truncate) for operation in self.operations)
         return is_light and not any(work.draft for work in self.work)
 
 
-@dataclass(frozen=True)
-class StepResult:
+class StepResult(NamedTuple):
     """What came of a step."""
 
     chunks: Sequence[Chunk] = ()
@@ -121,9 +120,13 @@ class StepResult:
     """If the forward pass failed. There are no logits then, and any part of the chunks may have been added."""
     lost: Collection[int] = ()
     """Sequences that are empty, since the backend declined an operation. Their chunks were left out."""
-    floors: Mapping[int, int] = field(default_factory=dict)
+    floors: Mapping[int, int] = MappingProxyType({})
     """The answers to `Step.probes`."""
     seconds: float = 0.0
     """Of the forward pass."""
     ignores_layout: bool = False
     """Whether logits are known to be the same bits wherever in the pool a sequence's cells lie."""
+
+    @property
+    def num_tokens(self) -> int:
+        return sum([len(chunk.tokens) for chunk in self.chunks])

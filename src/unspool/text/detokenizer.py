@@ -47,11 +47,12 @@ class Detokenizer:
         self._stop_strings = tuple(stop)
         self._stop = PhraseAutomaton(self._stop_strings)
         self._stop_state = self._stop.start
-        self._banned = PhraseAutomaton(map(str.casefold, banned))
+        self._banned = PhraseAutomaton(banned := tuple(map(str.casefold, banned)))
         self._banned_first = tuple(map(str.casefold, banned_first))
         opening, preamble = "" if self._banned_first else None, preamble if self._stop_strings else None
         self._position = _Position(b"", 0, self._banned.start, opening, self._stop.start, preamble)
         self._hold = hold
+        self._holds_nothing = not (self._stop_strings or banned or self._banned_first or hold)
         # For each token: the position before it, its text that precedes the answer, and the rest.
         self._unsettled: list[tuple[_Position, str, str]] = []
         self._held = ""
@@ -69,6 +70,12 @@ class Detokenizer:
         before = self._position
         data = before.unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
+        if self._holds_nothing:
+            self.settled += 1
+            self._release(text)
+            if before.unfinished or used < len(data):
+                self._position = before._replace(unfinished=data[used:])
+            return None
         folded = text.casefold()
         early, text, preamble = before.preamble.read(text) if before.preamble else ("", text, None)
         self._unsettled.append((before, early, text))

@@ -21,6 +21,8 @@ def share_budget(
 ) -> dict[Sequence, int]:
     """Decoding sequences get their token first. Prefills share the rest, and short ones go ahead for half of it."""
     decoding = [sequence for sequence in ready if sequence.num_uncomputed == 1]
+    if len(decoding) == len(ready) <= budget:
+        return dict.fromkeys(decoding, 1)
     prefilling = [sequence for sequence in ready if sequence.num_uncomputed != 1]
     if len(decoding) >= budget and len(ready) > budget:  # they take turns
         first = step * budget % len(ready)

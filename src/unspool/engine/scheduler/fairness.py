@@ -134,7 +134,9 @@ class TimeSlicer:
     def throttled(self) -> set[Job]:
         """The jobs that sit this step out, since their sampling has taken more than its share from other callers."""
         over = {job for job, share in self.active.items() if share.cpu_debt > _CPU_SLACK}
-        others = {job.batch for job in self.active if job not in over} if over else set()
+        if not over:
+            return over
+        others = {job.batch for job in self.active if job not in over}
         for job in [job for job in over if not others - {job.batch}]:
             self.active[job].cpu_debt = _CPU_SLACK
             over.remove(job)

@@ -89,7 +89,7 @@ class Scheduler:
         while not self.cache.make_room(sum(counts.values())):
             self._free_cells()
             counts = self._share_budget()
-        self._skipped_decoding = any(s.num_uncomputed == 1 and s not in counts for s in self.running)
+        self._skipped_decoding = 1 in [s.num_uncomputed for s in self.running if s not in counts]
         may_draft = self._info.can_rewind or len(counts) <= self._info.max_tentative
         is_decoding = may_draft and all(self._is_decoding(s, counts) for s in self.running)
         asked = self._add_drafts(counts) if is_decoding else {}
@@ -99,7 +99,7 @@ class Scheduler:
 
     def look_ahead(self) -> None:
         """While a step runs, let the jobs that will draw from it do what they can without its logits."""
-        started = time.thread_time()
+        started = self._clock()
         for sequence in self.batch:
             if sequence.num_uncomputed <= 0:
                 sequence.job.look_ahead(sequence)
@@ -111,11 +111,11 @@ class Scheduler:
         self.cache.settle(result)
         self._placer.recompute(result.lost)
         computed = {planned[chunk.sequence]: chunk for chunk in result.chunks}
-        jobs = list(dict.fromkeys(sequence.job for sequence in computed))
+        jobs = list({sequence.job: None for sequence in computed})
         if result.error is not None:
             self._recover(computed, jobs, result.error)
         elif computed:
-            num_tokens = sum(len(chunk.tokens) for chunk in result.chunks)
+            num_tokens = result.num_tokens
             self._prefill_chunk = prefill_chunk(self._prefill_chunk, num_tokens, result.seconds)
             self.num_evaluated += num_tokens
             for sequence, chunk in computed.items():
@@ -139,7 +139,7 @@ class Scheduler:
         rows = dict(zip(chunks, result.logits, strict=True))
         if len(rows) > 1:
             self._draw_natively(rows)
-        started = time.thread_time()
+        started = self._clock()
         for sequence, logits in rows.items():
             job, accepted = sequence.job, 0
             if not job.times.first_logits and sequence is job.first:
@@ -162,7 +162,8 @@ class Scheduler:
             if sequence.num_computed in sequence.checkpoint_at:
                 self.cache.add_checkpoint(sequence.placed)
         self._slicer.end_step(served, result.seconds)
-        self._suspects = [job for job in self._suspects if job not in served and job in self.jobs]
+        if self._suspects:
+            self._suspects = [job for job in self._suspects if job not in served and job in self.jobs]
         return failed
 
     def _draw_natively(self, rows: dict[Sequence, Logits]) -> None:
@@ -196,8 +197,14 @@ class Scheduler:
             sequence.job.advance(sequence, logits[known + accepted - 1 : known + accepted])
         return accepted
 
+    def _clock(self) -> float:
+        """This thread's CPU time. That is slow to read, and a lone job takes it from nobody."""
+        return time.thread_time() if len(self._slicer.active) > 1 else 0.0
+
     def _charge(self, job: Job, started: float) -> float:
-        """Count this thread's CPU time since `started` against a job. Returns the clock, which is slow to read."""
+        """Count the time since `started` against a job, and return the clock."""
+        if not started:
+            return started
         now = time.thread_time()
         self._slicer.charge(job, now - started)
         return now
@@ -316,7 +323,7 @@ class Scheduler:
         num_known = sum(decoding.values())
         self.cache.make_room(num_known + sum(map(len, forced.values())))
         spare, asked = min(self.cache.pool.num_free, self._info.batch_size) - num_known, {}
-        started = time.thread_time()
+        started = self._clock()
         for sequence in decoding:
             if (limit := min(spare, self._info.context - 1 - len(sequence.tokens))) <= 0:
                 continue

@@ -54,8 +54,8 @@ class StepCosts:
 
     def observe(self, result: StepResult) -> None:
         """Only a step that did nothing but decode is a measure."""
-        if result.logits and all(chunk.num_logits == len(chunk.tokens) for chunk in result.chunks):
-            self.record(sum(chunk.num_logits for chunk in result.chunks), result.seconds)
+        if result.logits and (width := sum(map(len, result.logits))) == result.num_tokens:
+            self.record(width, result.seconds)
 
     def record(self, width: int, seconds: float) -> None:
         """An outlier moves an estimate only a little: the machine may have been busy."""
