@@ -10,7 +10,6 @@ from unspool._utils.concurrency import caller
 from unspool._utils.files import StrPath
 from unspool.errors import ModelError, suggest
 from unspool.hub import choosing, ollama, setups
-from unspool.hub.gguf_names import parts_of as parts_of
 from unspool.hub.setups import Setup
 from unspool.hub.store import UNTAGGED, ModelFolder
 

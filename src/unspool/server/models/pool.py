@@ -21,7 +21,7 @@ from unspool.backends.sizing import Footprint, Needs
 from unspool.backends.watched import WatchedFiles
 from unspool.embedding.models import Embedder, Reranker
 from unspool.errors import UnspoolError
-from unspool.hub.names import parts_of
+from unspool.hub.gguf_names import parts_of
 from unspool.hub.setups import Setup
 from unspool.server.http import limits
 from unspool.server.http.errors import APIError

@@ -14,6 +14,7 @@ from unspool.backends.llamacpp.backend import LlamaBackend
 from unspool.backends.llamacpp.decoding import backups, candidates, heads
 from unspool.backends.llamacpp.header import Header, read_header
 from unspool.backends.llamacpp.loading import bench_results, gpus, preflight, rope
+from unspool.backends.llamacpp.loading.huge_pages import read_into_huge_pages
 from unspool.backends.llamacpp.loading.placement import placement_of
 from unspool.backends.llamacpp.loading.plan import Machine, Parts, Plan, plan_model
 from unspool.backends.llamacpp.native import lib
@@ -68,6 +69,8 @@ def open_gguf(
         placement["kv_overrides"] = short_factors
     with ExitStack() as undo:
         with files.loading():
+            if not (on_gpu or chosen.wants_repacking):
+                read_into_huge_pages(header, machine.free_memory())
             model = native.load_model(header.paths, **placement)
             undo.callback(lib.llama_model_free, model)
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
