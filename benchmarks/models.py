@@ -66,14 +66,11 @@ def shallow(setup):
             def together(side, round):
                 return peers.at_once(side, [random_tokens(4, 2, round, one) for one in range(streams)], count // 2)
 
-            def beside_memory(side, round):
-                taken = stream(side, round)
-                if side is ours:
-                    shares.append(reading / taken / hardware(setup.threads)[1])
-                return taken
-
-            reading, shares = _bytes_a_token(own.path, shapes.SHAPES[name].keys) * count / 1e9, []
-            race, share = Race(own, beside_memory, ours, servers), np.median(shares)
+            race = Race(own, stream, ours, servers, rounds=2 * own.rounds - 1)  # more, since each is so short
+            reading = _bytes_a_token(own.path, shapes.SHAPES[name].keys) * count / 1e9
+            # After the race, since measuring memory disturbs whoever runs next.
+            rounds = range(2 * own.rounds, 3 * own.rounds)
+            share = np.median([reading / stream(ours, round) / hardware(own.threads)[1] for round in rounds])
             yield race.rates(
                 f"{name}: one stream, at {share:.0%} of memory bandwidth", count, None if share >= 0.9 else 1.4
             )
