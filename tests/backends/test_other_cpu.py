@@ -1,5 +1,6 @@
 """A llama.cpp that was compiled for another CPU is refused, before it runs an illegal instruction."""
 
+import os
 import platform
 import shutil
 import subprocess
@@ -20,7 +21,10 @@ PAST_AVX2 = ["avx_vnni", "avx512", "avx512_vbmi", "avx512_vnni", "avx512_bf16"]
 
 
 def python_on(cpu, *arguments):
-    return subprocess.run(["qemu-x86_64", "-cpu", cpu, sys.executable, *arguments], capture_output=True, text=True)
+    """Without a setting that ties NumPy's OpenBLAS to the real CPU."""
+    env = {name: value for name, value in os.environ.items() if name != "OPENBLAS_CORETYPE"}
+    command = ["qemu-x86_64", "-cpu", cpu, sys.executable, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=env)
 
 
 @pytest.mark.parametrize(
