@@ -3,6 +3,10 @@
 
 #include <algorithm>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "ggml_abi.h"
 #include "simd/simd.h"
 
@@ -31,13 +35,21 @@ struct Product {
     }
 };
 
-// How weights are best read. A core of Intel's is quickest on many streams that are prefetched into its L2 cache, and
-// one of AMD's on a single stream into its L1. The results are the same.
+// Whether this is AMD's Zen 5 or later, whose L1 cache can wait on several times as many lines as earlier cores'.
+inline bool has_deep_prefetch() {
 #if defined(__x86_64__)
-inline bool reads_many_streams = (__builtin_cpu_init(), !__builtin_cpu_is("amd"));
+    unsigned signature = 0, unused;
+    __builtin_cpu_init();
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return __builtin_cpu_is("amd") && (signature >> 8 & 15) + (signature >> 20 & 255) >= 0x1A;
 #else
-inline bool reads_many_streams = true;
+    return false;
 #endif
+}
+
+// Such a core is quickest on one stream of weights that is prefetched into its L1 cache. Others get many streams, into
+// their L2. The results are the same.
+inline bool reads_many_streams = !has_deep_prefetch();
 
 struct Kernel {
     static constexpr size_t PANEL_BYTES = 20 << 10;  // unpacked weights, which must stay in the L1 cache
