@@ -22,6 +22,7 @@ from unspool.hub import names, resolve
 from unspool.server.generation.service import Service
 from unspool.server.http.errors import APIError
 from unspool.server.http.request_log import LOG, RequestRecord
+from unspool.server.models.inventory import known_as
 from unspool.server.models.pool import ServedModel
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Lender:
         catalog = self._service.catalog
         if name is None:
             return self._await(catalog.find(None))
-        found = catalog.known_as(name, self._await(catalog.listing()))
+        found = known_as(name, self._await(catalog.listing()))
         with suppress(UnspoolError):
             if found is None and names.expand(parsed := names.parse(name))[1] is None:  # a set-up is not its weights
                 found = next(iter(self._engines(parsed)), None)

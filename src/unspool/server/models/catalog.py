@@ -136,8 +136,6 @@ class Catalog:
         message = f"This server has no {kind or 'model'} {name or '':.200}".rstrip()
         raise APIError(f"{message}.{listed}", "model", 404, "model_not_found")
 
-    known_as = staticmethod(known_as)
-
     async def listing(self) -> list[ServedModel]:
         """With any that have come to this machine since the start."""
         await self._wait()

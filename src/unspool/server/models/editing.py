@@ -12,6 +12,7 @@ from unspool.sampling import Sampler
 from unspool.server.http import limits
 from unspool.server.http.errors import APIError
 from unspool.server.models.catalog import Catalog
+from unspool.server.models.inventory import known_as
 from unspool.server.models.pool import ServedModel
 
 _SIZES = ("context", "batch_size", "threads", "gpu_layers", "main_gpu")
@@ -20,13 +21,13 @@ _MOST_SETUPS = 1000
 
 async def create(catalog: Catalog, name: str, setup: Setup) -> None:
     """Keep a set-up of a served model."""
-    base, taken = await catalog.find(setup.model or "none", None), catalog.known_as(name, await catalog.listing())
+    base, taken = await catalog.find(setup.model or "none", None), known_as(name, await catalog.listing())
     await asyncio.to_thread(_create, name, setup, base, taken)
 
 
 async def remove(catalog: Catalog, name: str) -> None:
     """Remove a set-up."""
-    await asyncio.to_thread(_remove, name, catalog.known_as(name, await catalog.listing()))
+    await asyncio.to_thread(_remove, name, known_as(name, await catalog.listing()))
 
 
 def _create(name: str, setup: Setup, base: ServedModel, taken: ServedModel | None) -> None:

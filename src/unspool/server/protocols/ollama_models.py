@@ -30,6 +30,7 @@ from unspool.server.http.access import is_from_this_machine
 from unspool.server.http.body import Body
 from unspool.server.http.errors import APIError
 from unspool.server.models import editing
+from unspool.server.models.inventory import known_as
 from unspool.server.models.pool import ServedModel, weight_bytes
 from unspool.server.protocols.ollama import one_line, timestamp
 
@@ -174,7 +175,7 @@ async def show(exchange: Exchange, body: Named) -> Any:
 @routes("POST", "/api/pull")
 async def pull(exchange: Exchange, body: Named) -> Response:
     """Succeeds only for a model that is served already, and downloads nothing."""
-    served = exchange.catalog.known_as(body.given, await exchange.catalog.listing())
+    served = known_as(body.given, await exchange.catalog.listing())
     if served is None or served.path is None or not (served.shared.loaded or served.path.exists()):
         message = (
             f"This server does not have {body.given or 'that model':.200}, and a request cannot make it download. On "

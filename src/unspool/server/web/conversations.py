@@ -26,6 +26,7 @@ from unspool.sampling import Sampler
 from unspool.sampling.presets import toml
 from unspool.server.generation.service import Admission, Service
 from unspool.server.http.accounts import cache_scope
+from unspool.server.models.inventory import known_as
 from unspool.server.web.bodies import NEW, TurnBody, cast_of, stale
 from unspool.server.web.offer import Offer
 
@@ -113,7 +114,7 @@ class OpenConversations:
     def served_name(self, stored: str) -> str | None:
         """This server's name for the model that a conversation was stored with, if it has that."""
         catalog = self._service.catalog
-        found = catalog.known_as(stored, [one for one in catalog.pool.models if one.kind == "model"])
+        found = known_as(stored, [one for one in catalog.pool.models if one.kind == "model"])
         return found.name if found and not found.has_failed else None
 
     @asynccontextmanager
