@@ -42,7 +42,7 @@ class Sequence:
 
     @property
     def num_uncomputed(self) -> int:
-        return len(self.tokens) - (len(self.slot.tokens) if self.slot else 0)
+        return len(self.tokens) - self.num_computed
 
     @property
     def placed(self) -> Slot:
@@ -56,8 +56,6 @@ class Sequence:
 
     def slide(self, context: int) -> list[Cut]:
         """Move on to `next_window`. Returns the cuts, which are still to be made in its slot."""
-        if len(self.tokens) < context:
-            return []
         window, cuts = self.next_window(context)
         if cuts:
             self.window, self.tokens[:] = apply_cuts(window, cuts, self.tokens)

@@ -89,7 +89,7 @@ class Scheduler:
         while not self.cache.make_room(sum(counts.values())):
             self._free_cells()
             counts = self._share_budget()
-        self._skipped_decoding = 1 in [s.num_uncomputed for s in self.running if s not in counts]
+        self._skipped_decoding = any(s.num_uncomputed == 1 and s not in counts for s in self.running)
         may_draft = self._info.can_rewind or len(counts) <= self._info.max_tentative
         is_decoding = may_draft and all(self._is_decoding(s, counts) for s in self.running)
         asked = self._add_drafts(counts) if is_decoding else {}
@@ -111,7 +111,7 @@ class Scheduler:
         self.cache.settle(result)
         self._placer.recompute(result.lost)
         computed = {planned[chunk.sequence]: chunk for chunk in result.chunks}
-        jobs = list({sequence.job: None for sequence in computed})
+        jobs = list(dict.fromkeys(sequence.job for sequence in computed))
         if result.error is not None:
             self._recover(computed, jobs, result.error)
         elif computed:
